@@ -1,0 +1,1 @@
+"""The decode service: reserves blocks, pulls KV into them and streams tokens."""

@@ -1,0 +1,1 @@
+"""The prefill service: orders prompts and leases out their finished blocks."""

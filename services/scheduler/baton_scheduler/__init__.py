@@ -1,0 +1,1 @@
+"""The scheduler: fronts, text, admission, placement and the fleet."""

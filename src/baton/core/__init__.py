@@ -1,0 +1,1 @@
+"""Decisions without effects: no torch, gRPC, asyncio, clock or randomness."""

@@ -1,0 +1,1 @@
+"""Runs the batcher's plans on a device."""

@@ -1,0 +1,1 @@
+"""One interface and three sets: reference (plain torch), cpu (Numba) and cuda (Triton)."""

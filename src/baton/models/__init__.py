@@ -1,0 +1,1 @@
+"""Checkpoints, their configs and weights, and the decoder."""

@@ -1,0 +1,1 @@
+"""The one place that makes gRPC channels and servers, and converts their messages."""

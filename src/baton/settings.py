@@ -1,0 +1,88 @@
+"""Every setting, defined once. The flag, the BATON_* variable and the reference page come from these fields."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+def setting(default: T, help: str, **limits: Any) -> T:
+    """A field whose flag is its name with dashes. `limits` are `min` and `max`."""
+    return field(default=default, metadata={"help": help, **limits})
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Which model is served. The scheduler and its workers must agree on these."""
+
+    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A model's name on the Hugging Face hub, or a folder.")
+    revision: str | None = setting(None, "The branch, tag or commit of a hub model.")
+    load_format: Literal["safetensors", "dummy"] = setting(
+        "safetensors", "`dummy` runs the config with random weights and needs no tokenizer files."
+    )
+    max_model_len: int | None = setting(
+        None, "The most tokens of prompt and output together. Unset: the model's own limit.", min=2
+    )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """How a worker runs the model."""
+
+    device: str = setting("auto", "`cpu`, `cuda`, `cuda:N`, or `auto`, which takes a GPU when there is one.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "The type of weights and KV. `auto` is the checkpoint's."
+    )
+    kernels: Literal["auto", "reference", "cpu", "cuda"] = setting(
+        "auto", "The kernel set. `auto` is the device's own; `reference` is plain torch, for checking the others."
+    )
+    deterministic: bool = setting(
+        False, "On a GPU, make tokens independent of batch, chunking and placement, as they always are on the CPU."
+    )
+    max_num_seqs: int = setting(256, "The most sequences that a worker runs at once.", min=1)
+    max_num_batched_tokens: int | None = setting(
+        None, "The most tokens in one step. Unset: 8192 on a GPU, 512 on the CPU.", min=1
+    )
+    block_size: int = setting(16, "Tokens in a KV block: 16, 32, 64 or 128.")
+    kv_cache_tokens: int | None = setting(
+        None, "The size of a worker's KV pool, in tokens. Unset: sized from the memory at hand.", min=1
+    )
+    gpu_memory_utilization: float = setting(
+        0.9,
+        "The share of a GPU's memory that a worker fills. Workers that `baton up` puts on one GPU divide it.",
+        min=0.01,
+        max=1.0,
+    )
+    threads: int | None = setting(None, "CPU threads of a step. Unset: the worker's share of the cores.", min=1)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """How a worker reaches the scheduler and its peers."""
+
+    scheduler_address: str = setting("127.0.0.1:50051", "The scheduler's gRPC address.")
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    worker_port: int = setting(
+        0, "The port at which other workers reach this one; 0 takes a free one.", min=0, max=65535
+    )
+    advertise_address: str | None = setting(
+        None, "The host, or host:port, at which other workers reach this one. Unset: where it listens."
+    )
+    kv_transport: Literal["nixl", "grpc"] = setting(
+        "nixl", "How KV blocks move. `grpc` serves where NIXL has no build."
+    )
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    """What the scheduler offers and how it places requests."""
+
+    host: str = setting("127.0.0.1", "The address to listen on.")
+    grpc_port: int = setting(50051, "The gRPC port, for clients and workers; 0 takes a free one.", min=0, max=65535)
+    served_model_name: str | None = setting(None, "The name that clients ask for. Unset: the value of --model.")
+    placement: Literal["split", "colocate"] = setting(
+        "split", "`split` hands each prompt from a prefill to a decode worker; `colocate` makes every worker a replica."
+    )
+    max_input_tokens: int | None = setting(None, "The longest prompt. Unset: whatever fits --max-model-len.", min=1)
+    max_output_tokens: int | None = setting(None, "The highest `max_tokens` that a request may ask for.", min=1)
+    max_queued_requests: int = setting(4096, "The most requests that wait in the scheduler; more are refused.", min=1)

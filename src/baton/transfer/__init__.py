@@ -1,0 +1,1 @@
+"""Copies KV blocks from one worker's pool into another's."""

@@ -1,0 +1,1 @@
+"""The `baton` command, which puts processes together."""
