@@ -1,0 +1,93 @@
+"""Makes every gRPC channel and server, so that both ends of a call agree on limits and keepalive.
+
+grpcio ignores an option whose name it does not know: test a new one by its effect.
+"""
+
+import errno
+import socket
+
+import grpc
+
+from baton.errors import StartError
+
+MAX_MESSAGE_BYTES = 512 * 2**20
+
+# A peer that is frozen or cut off is given up after about the sum of these two.
+PING_INTERVAL_MS = 10_000
+PING_TIMEOUT_MS = 20_000
+
+_KEEPALIVE = (
+    ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
+    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+def join_address(host: str, port: int) -> str:
+    """`host:port`, with brackets around an IPv6 address."""
+    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    """A channel to one of Baton's servers. It connects at the first call. Make it on the event loop that uses it."""
+    options = (
+        *_KEEPALIVE,
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # Services start in any order, and by default the wait between two tries grows to two minutes.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # A new channel must not inherit the backoff of an old one to the same address.
+        ("grpc.use_local_subchannel_pool", 1),
+        # A proxy that is set for model downloads cannot reach Baton's own services.
+        ("grpc.enable_http_proxy", 0),
+    )
+    return grpc.aio.insecure_channel(address, options)
+
+
+def open_server(
+    host: str, port: int, *, port_flag: str, max_receive_bytes: int = MAX_MESSAGE_BYTES
+) -> tuple[grpc.aio.Server, int]:
+    """A server that holds its port but is not started, and that port. `port_flag` is named if the port is taken."""
+    address = join_address(host, port)
+    try:
+        _try_binding(host, port)
+    except OSError as error:
+        remedy = {
+            errno.EADDRINUSE: f"stop what is using that port, or choose another with {port_flag}",
+            errno.EACCES: f"choose a port above 1023 with {port_flag}",
+        }.get(error.errno or 0, "give --host an address of this machine")
+        raise StartError(f"Cannot listen on {address} ({error.strerror}): {remedy}.") from None
+    server = grpc.aio.server(
+        options=(
+            *_KEEPALIVE,
+            ("grpc.max_receive_message_length", max_receive_bytes),
+            # By default a client that pings a silent call more often than every five minutes is thrown out.
+            ("grpc.http2.max_ping_strikes", 0),
+            # By default a second server on the port starts without a word and takes half of the calls.
+            ("grpc.so_reuseport", 0),
+            # By default calls are cancelled at random once a burst of 1,000 waits for the event loop.
+            ("grpc.server.max_pending_requests", 65_536),
+            ("grpc.server.max_pending_requests_hard_limit", 65_536),
+        )
+    )
+    try:
+        return server, server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartError(f"Cannot listen on {address}: choose another port with {port_flag}.") from None
+
+
+def _try_binding(host: str, port: int) -> None:
+    """grpcio does not say why a bind failed, and is content with one of a name's addresses when another is taken."""
+    failures = []
+    addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    for family, kind, _, _, address in addresses:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(address)
+        except OSError as error:
+            failures.append(error)
+            if error.errno == errno.EADDRINUSE or len(failures) == len(addresses):
+                raise
