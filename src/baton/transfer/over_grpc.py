@@ -1,0 +1,160 @@
+"""Reads blocks through gRPC, for machines where NIXL has no build. GPU blocks pass through host memory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import grpc
+import torch
+from torch import Tensor
+
+from baton.rpc.endpoints import open_channel
+from baton.rpc.stubs.transfer_pb2 import ReadBlocksRequest, ReadBlocksResponse
+from baton.rpc.stubs.transfer_pb2_grpc import TransferServiceServicer, TransferServiceStub
+from baton.rpc.stubs.transfer_pb2_grpc import add_TransferServiceServicer_to_server as mount
+from baton.transfer.blocks import check_blocks, check_read, describe, running_future
+from baton.transfer.interface import Source, TransferError
+
+T = TypeVar("T")
+
+MESSAGE_BYTES = 2**20
+
+
+class PoolBytes:
+    """A pool seen as a list of blocks laid end to end. Copies run on one thread, so as not to hold up the loop."""
+
+    def __init__(self, pool: Tensor) -> None:
+        self._rows = pool.view(len(pool), -1).view(torch.uint8)  # [block, byte]
+        # A stream of its own: on the engine's, each copy would wait for the steps that are queued.
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="transfer")
+
+    async def load(self, blocks: Sequence[int], start: int, end: int) -> bytes:
+        return await self._copy(lambda: b"".join(part.cpu().numpy().data for part in self._parts(blocks, start, end)))
+
+    async def store(self, blocks: Sequence[int], start: int, data: bytes) -> None:
+        def write() -> None:
+            parts = self._parts(blocks, start, start + len(data))
+            received = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            for part, piece in zip(parts, received.split([len(part) for part in parts]), strict=True):
+                if part.is_cuda:
+                    part.copy_(piece)
+                else:
+                    part.numpy()[:] = piece.numpy()  # torch would start a team of threads, which spin afterwards
+
+        await self._copy(write)
+
+    def _parts(self, blocks: Sequence[int], start: int, end: int) -> list[Tensor]:
+        size = self._rows.shape[1]
+        indices = range(start // size, -(-end // size))
+        return [self._rows[blocks[i], max(start - i * size, 0) : end - i * size] for i in indices]
+
+    async def _copy(self, copy: Callable[[], T]) -> T:
+        @torch.inference_mode()  # the engine may have made the pool in this mode, and only in it may it be written
+        def fenced() -> T:
+            if self._stream is None:
+                return copy()
+            with torch.cuda.stream(self._stream):
+                result = copy()
+            self._stream.synchronize()
+            return result
+
+        return await asyncio.wrap_future(self._thread.submit(fenced))
+
+
+class GrpcTransport(TransferServiceServicer):
+    """Both sides of TransferService. Its state belongs to the event loop."""
+
+    name = "grpc"
+
+    def __init__(self, pool: Tensor, boot_id: str, server: grpc.aio.Server) -> None:
+        self._pool = describe(self.name, pool)
+        self.metadata = self._pool.SerializeToString()
+        self._bytes = PoolBytes(pool)
+        self._boot_id = boot_id
+        self._loop = asyncio.get_running_loop()
+        self._channels: dict[str, grpc.aio.Channel] = {}  # by boot id
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+        mount(self, server)
+
+    def serving(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def read(self, source: Source, remote_blocks: Sequence[int], local_blocks: Sequence[int]) -> Future[None]:
+        future = running_future()
+        try:
+            check_read(self._pool, source, remote_blocks, local_blocks)
+        except TransferError as error:
+            future.set_exception(error)
+        else:
+            self._spawn(self._read, source, list(remote_blocks), list(local_blocks), future)
+        return future
+
+    def forget(self, boot_id: str) -> None:
+        self._spawn(self._disconnect, boot_id)
+
+    def close(self) -> None:
+        self._closed = True
+        for boot_id in list(self._channels):
+            self.forget(boot_id)
+
+    async def ReadBlocks(
+        self, request: ReadBlocksRequest, context: grpc.aio.ServicerContext[ReadBlocksRequest, ReadBlocksResponse]
+    ) -> AsyncIterator[ReadBlocksResponse]:
+        if request.boot_id != self._boot_id:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "another worker has taken the source's address")
+        try:
+            check_blocks("source", self._pool, request.blocks)
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        total = len(request.blocks) * self._pool.block_bytes
+        for start in range(0, total, MESSAGE_BYTES):
+            data = await self._bytes.load(request.blocks, start, min(start + MESSAGE_BYTES, total))
+            yield ReadBlocksResponse(data=data)
+
+    def _spawn(self, work: Callable[..., Any], *arguments: object) -> None:
+        def start() -> None:
+            task = self._loop.create_task(work(*arguments))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        self._loop.call_soon_threadsafe(start)
+
+    async def _read(self, source: Source, remote: list[int], local: list[int], future: Future[None]) -> None:
+        try:
+            await self._receive(source, remote, local)
+        except grpc.aio.AioRpcError as error:
+            future.set_exception(TransferError(f"gRPC: {error.code().name}: {error.details()}"))
+        except asyncio.CancelledError:
+            # This is how a call ends when its channel is closed. That is noticed between writes, never during one.
+            future.set_exception(TransferError("the source is gone"))
+        except Exception as error:
+            future.set_exception(TransferError(str(error)))
+        else:
+            future.set_result(None)
+
+    async def _receive(self, source: Source, remote: list[int], local: list[int]) -> None:
+        if self._closed:
+            raise TransferError("the transport is closed")
+        if source.boot_id not in self._channels:
+            self._channels[source.boot_id] = open_channel(source.address)
+        stub = TransferServiceStub(self._channels[source.boot_id])
+        call = stub.ReadBlocks(ReadBlocksRequest(boot_id=source.boot_id, blocks=remote))
+        received, total = 0, len(local) * self._pool.block_bytes
+        try:
+            async for response in call:
+                if received + len(response.data) > total:
+                    raise TransferError(f"the source sent more than the {total} bytes asked for")
+                await self._bytes.store(local, received, response.data)
+                received += len(response.data)
+        finally:
+            call.cancel()
+        if received < total:
+            raise TransferError(f"the source sent {received} of {total} bytes")
+
+    async def _disconnect(self, boot_id: str) -> None:
+        if channel := self._channels.pop(boot_id, None):
+            await channel.close()
