@@ -38,7 +38,7 @@ class PoolBytes:
         def write() -> None:
             parts = self._parts(blocks, start, start + len(data))
             received = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            for part, piece in zip(parts, received.split([len(part) for part in parts]), strict=True):
+            for part, piece in zip(parts, torch.split(received, [len(part) for part in parts]), strict=True):
                 if part.is_cuda:
                     part.copy_(piece)
                 else:

@@ -1,7 +1,9 @@
 """Reads blocks with NIXL, straight from pool to pool, in host or GPU memory."""
 
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -22,7 +24,8 @@ READING_PAUSE_S = 0.0002
 SERVING_PAUSE_S = 0.001
 # Over TCP, a read whose hand-off was cancelled still needs the source to poll, or its blocks would be pinned for ever.
 IDLE_PAUSE_S = 0.05
-CLOSE_TIMEOUT_S = 2
+# How long open reads may delay a close. Over TCP, UCX aborts a source whose reader vanishes just as it answers.
+CLOSE_GRACE_S = 1
 
 
 @dataclass(eq=False)
@@ -91,7 +94,7 @@ class NixlTransport:
         with self._lock:
             self._closed = True
         self._wake.set()
-        self._thread.join(CLOSE_TIMEOUT_S)
+        self._thread.join(2 * CLOSE_GRACE_S)
 
     def _run(self, pool: Tensor, boot_id: str, started: Future[PoolMetadata]) -> None:
         try:
@@ -110,8 +113,8 @@ class NixlTransport:
     def _poll(self, agent: Agent) -> None:
         reads: list[Read] = []
         leaving: set[str] = set()
-        closed = False
-        while not closed:
+        give_up_at = math.inf
+        while True:
             self._wake.clear()
             with self._lock:
                 asked, self._asked = self._asked, []
@@ -123,8 +126,11 @@ class NixlTransport:
             for boot_id in leaving - {read.boot_id for read in reads}:
                 agent.drop(boot_id)
                 leaving.remove(boot_id)
-            if not closed:
-                self._wake.wait(READING_PAUSE_S if reads else SERVING_PAUSE_S if serving else IDLE_PAUSE_S)
+            if closed:
+                give_up_at = min(give_up_at, time.monotonic() + CLOSE_GRACE_S)
+                if not reads or time.monotonic() > give_up_at:
+                    break
+            self._wake.wait(READING_PAUSE_S if reads else SERVING_PAUSE_S if serving else IDLE_PAUSE_S)
         # Only the end of the agent stops an open read, so its future must wait for that.
         agent.close([read.handle for read in reads])
         for read in reads:
