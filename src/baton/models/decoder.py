@@ -31,7 +31,7 @@ class Decoder(Generic[Packed]):
     norm_eps: float
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
-        """Stores the batch's KV in the pool and returns [logit rows, vocabulary]."""
+        """Stores the batch's KV in the pool and returns the final hidden states, [tokens, hidden]."""
         k = self.kernels
         residual = k.embed(self.embedding, batch.token_ids)  # [tokens, hidden]
         update = None
@@ -42,4 +42,8 @@ class Decoder(Generic[Packed]):
 
             x = k.add_norm(residual, update, layer.mlp_norm, self.norm_eps)
             update = k.linear(k.silu_multiply(k.linear(x, layer.gate_up)), layer.down)
-        return k.logits(k.add_norm(residual, update, self.final_norm, self.norm_eps), batch.logit_rows, self.head)
+        return k.add_norm(residual, update, self.final_norm, self.norm_eps)
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """[rows, vocabulary] float32."""
+        return self.kernels.logits(hidden, rows, self.head)
