@@ -1,0 +1,5 @@
+"""The CPU kernel set, in Numba. See docs/cpu-kernels.md."""
+
+from baton.kernels.cpu.kernel_set import CpuKernels
+
+__all__ = ["CpuKernels"]
