@@ -1,0 +1,246 @@
+"""Continuous batching, with no phases: each step moves sequences' computed tokens toward their known tokens.
+
+A step is `plan`, `draws`, `commit`, in that order. The next may be planned between a step's `draws` and its `commit`.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from baton.core.constraint import ConstraintFactory
+from baton.core.events import Emitted, Ended, Event, News, Offered, Prefilled, Returned
+from baton.core.plan import Chunk, Draw, StepPlan, pending
+from baton.core.pool import BlockPool
+from baton.core.request import MAX_CHOICES, Attempt, Record, Token
+from baton.core.roster import Roster
+from baton.core.sequence import Part, Sequence
+
+
+class Limits(Protocol):
+    @property
+    def block_size(self) -> int: ...
+    @property
+    def max_num_seqs(self) -> int: ...
+    @property
+    def max_num_batched_tokens(self) -> int: ...
+    @property
+    def max_model_len(self) -> int: ...
+
+
+@dataclass(slots=True)
+class _Step:
+    """What the batcher remembers of a step in flight."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    rows: list[Sequence] = field(default_factory=list)  # one for each logit row
+    drawn: list[tuple[Sequence, tuple[int, ...]]] = field(default_factory=list)  # one draw for each of those choices
+
+    def add(self, sequence: Sequence, token_ids: list[int]) -> None:
+        start = sequence.planned
+        sequence.planned = start + len(token_ids)
+        sequence.steps_in_flight += 1
+        samples = sequence.planned >= len(sequence.token_ids)
+        self.chunks.append(Chunk(start, token_ids, sequence.blocks, int(samples)))
+        self.sequences.append(sequence)
+        if samples:
+            self.rows.append(sequence)
+
+
+class Batcher:
+    def __init__(self, block_count: int, limits: Limits, constraints: ConstraintFactory | None = None) -> None:
+        self.pool = BlockPool(block_count)
+        self._limits = limits
+        self._constraints = constraints
+        self._events: list[Event] = []
+        self._tokens: list[Emitted] = []
+        self._roster = Roster(self.pool, limits.block_size, limits.max_num_seqs, self._events)
+        self._steps: deque[_Step] = deque()
+        self._load = (0, 0)
+
+    def submit(self, record: Record, part: Part = Part.WHOLE) -> None:
+        sequence = Sequence.of(record, part)
+        if reason := self._why_never(sequence):
+            self._events += Returned(record.attempt, (), preempted=False, reason=reason), Ended(record.attempt)
+        else:
+            self._roster.enqueue(sequence)
+
+    def cancel(self, attempt: Attempt, choices: Collection[int] = ()) -> None:
+        """Ends those choices, or all. This is also how a source or a destination lets go of its blocks."""
+        for sequence in list(self._roster.by_attempt.get(attempt, ())):
+            self._roster.drop_choices(sequence, choices or sequence.choices)
+
+    def adopt(self, attempt: Attempt, first_tokens: Iterable[Emitted]) -> None:
+        """Goes on from a destination's blocks, now filled, with the tokens that the source sampled."""
+        (sequence,) = self._roster.by_attempt[attempt]
+        sequence.computed = len(sequence.token_ids)
+        self._roster.index(sequence)
+        self._fork(sequence, first_tokens)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can run until a commit or a call from outside."""
+        for sequence in self._roster.admit():
+            sequence.prepare_sampling(self._constraints)
+        step = _Step()
+        prompts = self._seat(step)
+        self._share_budget(step, prompts)
+        if not step.chunks:
+            return None
+        self._steps.append(step)
+        return StepPlan(step.chunks, step.copies)
+
+    def draws(self) -> list[Draw]:
+        """What to sample from the latest plan's logits. Every earlier step must be committed."""
+        (step,) = self._steps
+        draws: list[Draw] = []
+        for row, sequence in enumerate(step.rows):
+            if sequence.ended:
+                continue
+            record, choices, position = sequence.record, sequence.choices, len(sequence.token_ids)
+            is_last = position + 1 - len(record.prompt_ids) >= record.max_tokens
+            if not is_last and len(choices) == 1 and sequence.part is Part.WHOLE:
+                sequence.draw = len(draws)
+            edits = None if sequence.penalties is None else sequence.penalties.edits
+            mask = None if sequence.constraint is None else sequence.constraint.mask()
+            for choice in choices:
+                draws.append(Draw(row, record.sampling, choice, position, edits, mask))
+            step.drawn.append((sequence, choices))
+        return draws
+
+    def commit(self, tokens: Iterable[Token]) -> None:
+        """Takes in the oldest step in flight, which has ended, with a token for each of its draws."""
+        step = self._steps.popleft()
+        self._commit_blocks(step)
+        sampled = iter(tokens)
+        for sequence, choices in step.drawn:
+            sequence.draw = None
+            if sequence.prefilled:
+                token = next(sampled)
+                if not sequence.ended:
+                    self._accept(sequence, sequence.emit(choices[0], token))
+            else:
+                first_tokens = [sequence.emit(choice, next(sampled)) for choice in choices]
+                if not sequence.ended:
+                    self._end_prefill(sequence, first_tokens)
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def take_news(self) -> News | None:
+        load = (len(self._roster.running), self.pool.held)
+        evicted, cached = self.pool.take_changes()
+        if not (self._tokens or self._events or evicted or cached or load != self._load):
+            return None
+        news = News(self._tokens, tuple(self._events), evicted, cached, *load)
+        self._tokens, self._load = [], load
+        self._events.clear()
+        return news
+
+    def _why_never(self, sequence: Sequence) -> str | None:
+        record, limits = sequence.record, self._limits
+        length = len(record.prompt_ids) + record.max_tokens
+        if length > limits.max_model_len:
+            return f"prompt and output come to {length} tokens, but --max-model-len is {limits.max_model_len}"
+        # The last token of the output is never fed back, so it has no KV.
+        needed = len(sequence.token_ids) if sequence.part is Part.SOURCE else length - 1
+        room = self.pool.block_count * limits.block_size
+        if needed > room:
+            return f"it needs KV for {needed} tokens, but the worker's pool holds {room}; raise --kv-cache-tokens"
+        return None
+
+    def _seat(self, step: _Step) -> list[Sequence]:
+        """Picks the step's sequences, oldest first. Adds those that generate, and returns those still in a prompt."""
+        limits, block_size = self._limits, self._limits.block_size
+        seats = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        draws = max(limits.max_num_seqs, MAX_CHOICES)
+        prompts = []
+        # `extend` may evict from this list, but only from its end.
+        for sequence in self._roster.running:
+            start = sequence.planned
+            known = start < len(sequence.token_ids)
+            if not known and sequence.draw is None:
+                continue
+            seats -= 1
+            draws -= len(sequence.choices)
+            if seats < 0 or draws < 0:
+                break
+            if known and not sequence.prefilled:
+                prompts.append(sequence)
+                continue
+            has_slot = start < len(sequence.blocks) * block_size and not sequence.shares_last_block
+            if has_slot or self._roster.extend(sequence, step.copies):
+                step.add(sequence, [sequence.token_ids[start] if sequence.draw is None else pending(sequence.draw)])
+        return prompts
+
+    def _share_budget(self, step: _Step, prompts: list[Sequence]) -> None:
+        """The oldest prompt is sure of half the tokens left, so none starves. The rest go to the shortest first."""
+        if not prompts:
+            return
+        budget = self._limits.max_num_batched_tokens - len(step.chunks)
+        oldest = prompts[0]
+        kept = min(_unplanned(oldest), (budget + 1) // 2)
+        budget -= kept
+        for sequence in sorted(prompts, key=_unplanned):
+            if sequence is oldest:
+                budget += kept
+            if budget:
+                self._roster.skip_cached(sequence)
+                token_ids = sequence.token_ids[sequence.planned : sequence.planned + budget]
+                step.add(sequence, token_ids)
+                budget -= len(token_ids)
+
+    def _commit_blocks(self, step: _Step) -> None:
+        roster, block_size = self._roster, self._limits.block_size
+        for source, _ in step.copies:
+            roster.release_after_step([source])
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            sequence.steps_in_flight -= 1
+            if sequence.ended:
+                if not sequence.steps_in_flight:
+                    roster.release_after_step(sequence.blocks)
+                continue
+            sequence.computed = chunk.start + len(chunk.token_ids)
+            if sequence.computed // block_size > sequence.indexed_blocks:
+                roster.index(sequence)
+                if sequence.part is Part.SOURCE and not chunk.logit_rows:
+                    self._offer(sequence, sequence.indexed_blocks)
+
+    def _end_prefill(self, sequence: Sequence, first_tokens: list[Emitted]) -> None:
+        sequence.prefilled = True
+        self._events.append(Prefilled(sequence.record.attempt, sequence.cached_tokens))
+        if sequence.part is Part.SOURCE:
+            self._tokens += first_tokens
+            self._offer(sequence, len(sequence.blocks), tuple(first_tokens))
+            self._roster.park(sequence)
+        elif len(first_tokens) == 1:
+            self._accept(sequence, first_tokens[0])
+        else:
+            self._fork(sequence, [emitted for emitted in first_tokens if emitted.choice in sequence.choices])
+
+    def _offer(self, sequence: Sequence, end: int, tokens: tuple[Emitted, ...] = ()) -> None:
+        blocks = tuple(sequence.blocks[sequence.offered_blocks : end])
+        sequence.offered_blocks = end
+        self._events.append(Offered(sequence.record.attempt, blocks, tokens))
+
+    def _fork(self, parent: Sequence, first_tokens: Iterable[Emitted]) -> None:
+        for emitted in first_tokens:
+            self._tokens.append(emitted)
+            if not emitted.finish:
+                child = self._roster.fork(parent, emitted.choice)
+                child.prepare_sampling(self._constraints)
+                child.append(emitted.token.id)
+        self._roster.end(parent)
+
+    def _accept(self, sequence: Sequence, emitted: Emitted) -> None:
+        self._tokens.append(emitted)
+        if emitted.finish:
+            self._roster.end(sequence)
+        else:
+            sequence.append(emitted.token.id)
+
+
+def _unplanned(sequence: Sequence) -> int:
+    return len(sequence.token_ids) - sequence.planned

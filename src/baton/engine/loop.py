@@ -1,0 +1,73 @@
+"""The engine's thread: the only one that touches the batcher, the block pool and the runner."""
+
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from baton.core.batcher import Batcher
+from baton.core.constraint import ConstraintFactory
+from baton.core.events import News
+from baton.engine.runner import Launched, Runner
+
+Command = Callable[[Batcher], None]
+
+
+class EngineLoop:
+    """Other threads `post` commands. `publish` is called on the engine's thread, and must not block."""
+
+    def __init__(
+        self, runner: Runner, publish: Callable[[News], None], constraints: ConstraintFactory | None = None
+    ) -> None:
+        self._runner = runner
+        self._publish = publish
+        self._batcher = Batcher(runner.block_count, runner.limits, constraints)
+        # Bounded by the scheduler, which gives a worker only so much work, each with a few commands.
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._launched: Launched | None = None
+        self._stopped = False
+
+    def post(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def stop(self) -> None:
+        """Makes `run` return after the current iteration."""
+        self._stopped = True
+        self.post(lambda _: None)
+
+    def run(self) -> None:
+        while not self._stopped:
+            if not self.iterate():
+                self._commands.get()(self._batcher)
+        self._commit()
+
+    def iterate(self) -> bool:
+        """Carries out the posted commands and launches a step. False if nothing can happen before the next command."""
+        batcher, runner = self._batcher, self._runner
+        while not self._commands.empty():
+            self._commands.get()(batcher)
+        plan = batcher.plan()
+        # A hand-off waits for news such as a reservation, which must not sit out the step.
+        changed = self._tell(only_events=plan is not None)
+        if plan is None:
+            return self._commit() or changed
+        runner.forward(plan, runner.threads)
+        self._commit()
+        self._launched = runner.sample(batcher.draws())
+        if not runner.overlaps:
+            self._commit()
+        return True
+
+    def _commit(self) -> bool:
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return False
+        self._batcher.commit(launched.wait())  # the only line that waits for the device
+        self._tell()
+        return True
+
+    def _tell(self, *, only_events: bool = False) -> bool:
+        if only_events and not self._batcher.has_events:
+            return False
+        news = self._batcher.take_news()
+        if news:
+            self._publish(news)
+        return news is not None
