@@ -60,6 +60,7 @@ class EngineSettings:
 class WorkerSettings:
     """How a worker reaches the scheduler and its peers."""
 
+    worker_id: str | None = setting(None, "The worker's name in routes, logs and the status. Unset: one is made up.")
     scheduler_address: str = setting("127.0.0.1:50051", "The scheduler's gRPC address.")
     host: str = setting("127.0.0.1", "The address to listen on.")
     worker_port: int = setting(
@@ -86,3 +87,28 @@ class SchedulerSettings:
     max_input_tokens: int | None = setting(None, "The longest prompt. Unset: whatever fits --max-model-len.", min=1)
     max_output_tokens: int | None = setting(None, "The highest `max_tokens` that a request may ask for.", min=1)
     max_queued_requests: int = setting(4096, "The most requests that wait in the scheduler; more are refused.", min=1)
+
+
+@dataclass(frozen=True)
+class FleetSettings:
+    """The workers that `baton up` starts."""
+
+    prefill: int = setting(1, "How many prefill workers to start.", min=0)
+    decode: int = setting(1, "How many decode workers to start.", min=0)
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """What a service writes to stderr."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe lines to log.")
+
+
+@dataclass(frozen=True)
+class RequestSettings:
+    """What `baton generate` and `baton chat` ask for. What is unset comes from the model's generation config."""
+
+    max_tokens: int | None = setting(None, "The most tokens of an answer.", min=1, max=2**31 - 1)
+    temperature: float | None = setting(None, "0 always takes the likeliest token.", min=0)
+    top_p: float | None = setting(None, "Keep the likeliest tokens that together have this probability.", min=0, max=1)
+    seed: int | None = setting(None, "The same seed gives the same answer.", min=0, max=2**64 - 1)
