@@ -1,0 +1,17 @@
+version: v2
+modules:
+  - path: protos
+lint:
+  use:
+    - STANDARD
+    - COMMENT_MESSAGE
+    - COMMENT_RPC
+    - COMMENT_SERVICE
+  ignore_only:
+    # Generate and GenerateStream share GenerateRequest and GenerateResponse.
+    RPC_REQUEST_RESPONSE_UNIQUE:
+      - protos/baton/v1/inference.proto
+    RPC_REQUEST_STANDARD_NAME:
+      - protos/baton/v1/inference.proto
+    RPC_RESPONSE_STANDARD_NAME:
+      - protos/baton/v1/inference.proto

@@ -1,0 +1,187 @@
+"""Joins the fronts to the fleet: tells the dispatcher what happens, and carries out what it decides.
+
+All of this runs on the event loop, and nothing here waits between an event and its decision.
+"""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
+from contextlib import asynccontextmanager
+from typing import NamedTuple, TypeVar
+
+from baton.core.hashing import block_hashes
+from baton.core.request import Attempt, Rank, Record
+from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes, token_from_proto
+from baton.rpc.stubs import fleet_pb2
+from baton_scheduler.errors import Overloaded, RequestError, ShuttingDown, TooMuchUnread
+from baton_scheduler.journal import Journal
+from baton_scheduler.policy.dispatcher import Dispatcher, Start
+from baton_scheduler.policy.workers import Worker
+from baton_scheduler.reply import Reply
+from baton_scheduler.text.output import ChoiceText
+from baton_scheduler.validation import Asked, AskedInput, ServedModel, ValidRequest, tokenize, validate
+
+MAX_PREPARING = 8192  # requests that wait to be tokenised
+
+Send = Callable[[fleet_pb2.Order], None]
+T = TypeVar("T")
+
+
+class _Live(NamedTuple):
+    journal: Journal
+    texts: list[ChoiceText]
+    reply: Reply
+
+
+class Coordinator:
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, text_threads: Executor) -> None:
+        self.model = model
+        self.dispatcher = dispatcher
+        self._text_threads = text_threads
+        self._arrivals = itertools.count()
+        self._preparing = 0
+        self._live: dict[str, _Live] = {}
+        self._senders: dict[Worker, Send] = {}
+        self._closed = False
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.dispatcher.usable) and not self._closed
+
+    def close(self) -> None:
+        self._closed = True
+        for request_id in list(self._live):
+            self._drop(request_id, ShuttingDown("the scheduler is shutting down"))
+        self._carry_out()
+
+    # For the fronts. These raise RequestError.
+
+    async def tokenize(self, asked: AskedInput) -> list[int]:
+        return await self._off_loop(lambda: list(tokenize(asked, self.model)))
+
+    @asynccontextmanager
+    async def generate(self, asked: Asked, journal: Journal) -> AsyncIterator[Reply]:
+        """Admits a request, or refuses it on entry. Leaving the block stops whatever work is left."""
+        arrival = next(self._arrivals)
+        self.dispatcher.check_queue()
+        largest = self.dispatcher.largest
+        block_size = largest.link.block_size if largest else 0
+
+        def prepare() -> tuple[ValidRequest, list[bytes]]:
+            request = validate(asked, self.model, largest.capacity if largest else None)
+            return request, block_hashes(request.prompt_ids, block_size, b"") if block_size else []
+
+        request, hashes = await self._off_loop(prepare)
+        if self._closed:
+            raise ShuttingDown("the scheduler is shutting down")
+        record = Record(
+            attempt=Attempt(journal.request_id, 0),
+            rank=Rank(request.priority, arrival),
+            prompt_ids=request.prompt_ids,
+            sampling=request.sampling,
+            max_tokens=request.max_tokens,
+            stop_token_ids=request.stop_token_ids,
+            choices=tuple(range(request.n)),
+            block_hashes=tuple(hashes),
+        )
+        texts = [ChoiceText(self.model.token_bytes, request.stops) for _ in record.choices]
+        reply = Reply(request.sampling.logprobs or 0)
+        self.dispatcher.submit(record, block_size)
+        try:
+            self._live[journal.request_id] = _Live(journal, texts, reply)
+            journal.queued(len(request.prompt_ids), request.sampling.seed)
+            self._carry_out()
+            yield reply
+        finally:
+            if self._live.pop(journal.request_id, None):
+                self.dispatcher.abandon(journal.request_id)
+                self._carry_out()
+
+    async def _off_loop(self, work: Callable[[], T]) -> T:
+        if self._preparing >= MAX_PREPARING:
+            raise Overloaded(f"{self._preparing} requests are waiting to be tokenised; try again later")
+        self._preparing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
+        finally:
+            self._preparing -= 1
+
+    # For the fleet.
+
+    def join(self, worker: Worker, send: Send) -> None:
+        self._senders[worker] = send
+        self.dispatcher.join(worker)
+        self._carry_out()
+
+    def leave(self, worker: Worker) -> None:
+        self.dispatcher.leave(worker)
+        self._carry_out()
+        del self._senders[worker]
+
+    def report(self, worker: Worker, report: fleet_pb2.Report) -> None:
+        dispatcher = self.dispatcher
+        for done in report.prefilled:
+            if dispatcher.prefilled(worker, attempt := attempt_from_proto(done.attempt)):
+                journal = self._live[attempt.request_id].journal
+                journal.prefilled(attempt.number, worker.id, done.cached_tokens, done.waited_ms, done.prefill_ms)
+        for moved in report.handed_off:
+            if dispatcher.handed_off(worker, attempt := attempt_from_proto(moved.attempt)):
+                journal = self._live[attempt.request_id].journal
+                journal.handed_off(worker.link.transport, moved.kv_bytes, moved.handoff_ms)
+        self._take_tokens(worker, report)
+        for back in report.returned:
+            attempt = attempt_from_proto(back.attempt)
+            dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
+        worker.cached.difference_update(split_hashes(report.evicted_hashes))
+        worker.cached.update(split_hashes(report.cached_hashes))
+        if report.HasField("load"):
+            worker.running, worker.kv_blocks_held = report.load.running, report.load.kv_blocks_held
+        self._carry_out()
+
+    def _take_tokens(self, worker: Worker, report: fleet_pb2.Report) -> None:
+        """Runs for every token of every stream: keep it light."""
+        now_s = time.monotonic()
+        for message in report.tokens:
+            attempt, choice, position, token, finish = token_from_proto(message)
+            if not self.dispatcher.token(worker, attempt, choice, position, token.id, finish is not None):
+                continue
+            journal, texts, reply = self._live[attempt.request_id]
+            journal.emitted(worker.id, now_s)
+            text, ending = texts[choice].add(token.id, finish)
+            if ending and not finish:
+                self.dispatcher.stop(attempt, choice)
+            try:
+                reply.add(choice, text, token, ending)
+            except TooMuchUnread as error:
+                self._drop(attempt.request_id, error)
+
+    def _drop(self, request_id: str, error: RequestError) -> None:
+        self.dispatcher.abandon(request_id)
+        self._live.pop(request_id).reply.end(error)
+
+    def _carry_out(self) -> None:
+        decision = self.dispatcher.decide()
+        for worker, attempt, choices in decision.cancels:
+            cancel = fleet_pb2.Cancel(attempt=attempt_to_proto(attempt), choices=choices)
+            self._senders[worker](fleet_pb2.Order(cancel=cancel))
+        for attempt, reason in decision.retries:
+            if live := self._live.get(attempt.request_id):
+                live.journal.retried(attempt.number, reason)
+        for start in decision.starts:
+            self._start(start)
+        for request_id, error in decision.ends:
+            if live := self._live.pop(request_id, None):
+                live.reply.end(error)
+
+    def _start(self, start: Start) -> None:
+        prefill, decode = start.site.prefill, start.site.decode
+        journal = self._live[start.record.attempt.request_id].journal
+        journal.placed(start.record.attempt.number, start.site)
+        record = record_to_proto(start.record, journal.trace_context)
+        source = None
+        if prefill is not decode:
+            source = fleet_pb2.Peer(worker_id=prefill.id, boot_id=prefill.boot_id, address=prefill.address)
+            self._senders[prefill](fleet_pb2.Order(prefill=record))
+        self._senders[decode](fleet_pb2.Order(decode=fleet_pb2.Decode(record=record, source=source)))

@@ -1,0 +1,41 @@
+"""Why a request was not served. Each front maps these to its own status codes."""
+
+
+class RequestError(Exception):
+    """The message is for the caller. It may quote the request, so only `reason` goes into logs and spans."""
+
+    reason = "INTERNAL"
+
+
+class InvalidRequest(RequestError):
+    reason = "INVALID_REQUEST"
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field} {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class UnknownModel(RequestError):
+    reason = "UNKNOWN_MODEL"
+
+
+class Overloaded(RequestError):
+    reason = "OVERLOADED"
+    retry_after_ms = 1000
+
+
+class NoWorker(RequestError):
+    reason = "NO_WORKER"
+
+
+class ShuttingDown(RequestError):
+    reason = "SHUTTING_DOWN"
+
+
+class AttemptsExhausted(RequestError):
+    reason = "ATTEMPTS_EXHAUSTED"
+
+
+class TooMuchUnread(RequestError):
+    reason = "TOO_MUCH_UNREAD"

@@ -1,0 +1,101 @@
+"""What the scheduler needs to know of the model: its limits, defaults, end tokens and tokenizer."""
+
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from baton.core.request import Sampling
+from baton.errors import StartError
+from baton.models.source import fetch
+from baton.settings import ModelSettings, SchedulerSettings
+from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.text.output import TokenBytes
+from baton_scheduler.text.prompts import PromptEncoder
+from baton_scheduler.validation import AskedSampling, ServedModel, check_sampling
+
+DEFAULT_MAX_TOKENS = 1024
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def forgo_torch() -> None:
+    """For a process that runs only the scheduler, before it imports transformers. Torch cannot be imported after it.
+
+    transformers imports torch wherever it is installed, which would triple the scheduler's start time and memory.
+    """
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedModel:
+    """Fetches and reads everything but the weights. Raises StartError."""
+    from baton.models.config import context_limit, read_spec  # imports transformers: see `forgo_torch`
+
+    checkpoint = fetch(settings, weights=False)
+    spec = read_spec(checkpoint.folder)
+    max_model_len = context_limit(spec, settings.max_model_len)
+    config = _read_json(checkpoint.folder / "config.json")
+    generation = _read_json(checkpoint.folder / "generation_config.json")
+    tokenizer = _load_tokenizer(checkpoint.folder, settings)
+
+    end_tokens: set[object] = set()
+    for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None)):
+        end_tokens.update(ids if isinstance(ids, list) else [ids])
+    max_tokens = generation.get("max_new_tokens")
+    return ServedModel(
+        name=scheduler.served_model_name or settings.model,
+        identity=checkpoint.identity,
+        vocab_size=spec.vocab_size,
+        max_model_len=max_model_len,
+        max_input_tokens=min(scheduler.max_input_tokens or max_model_len, max_model_len - 1),
+        max_output_tokens=scheduler.max_output_tokens,
+        default_max_tokens=max_tokens if isinstance(max_tokens, int) and max_tokens > 0 else DEFAULT_MAX_TOKENS,
+        default_sampling=_default_sampling(generation, spec.vocab_size),
+        end_token_ids=frozenset(id for id in end_tokens if isinstance(id, int) and 0 <= id < spec.vocab_size),
+        encoder=None if tokenizer is None else PromptEncoder(tokenizer),
+        token_bytes=defaultdict(bytes) if tokenizer is None else TokenBytes(tokenizer.backend_tokenizer),
+    )
+
+
+def _read_json(path: Path) -> Mapping[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StartError(f"{path} cannot be read as a JSON object ({error}); repair it or fetch it again.") from None
+
+
+def _load_tokenizer(folder: Path, settings: ModelSettings) -> Any:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        if settings.load_format == "dummy":
+            return None
+        raise StartError(f"{settings.model} has no tokenizer.json; give --model a checkpoint with its tokenizer.")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        cause = " ".join(str(error).split())[:200]
+        raise StartError(
+            f"The tokenizer in {folder} cannot be loaded ({cause}); give it a valid tokenizer.json."
+        ) from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise StartError(f"{type(tokenizer).__name__} is not supported; give --model a checkpoint with tokenizer.json.")
+    return tokenizer
+
+
+def _default_sampling(generation: Mapping[str, Any], vocab_size: int) -> Sampling:
+    options: dict[str, Any] = {key: generation.get(key) for key in _SAMPLING_KEYS}
+    if generation.get("do_sample") is False:
+        options["temperature"] = 0.0
+    try:
+        return check_sampling(AskedSampling(**options), None, Sampling(), vocab_size)
+    except (InvalidRequest, TypeError) as error:
+        raise StartError(f"generation_config.json is not usable ({error}); correct it.") from None

@@ -1,0 +1,107 @@
+"""The state machine of a request. Each choice is waiting, in exactly one placement, or ended."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from baton.core.request import Attempt, Record
+from baton_scheduler.policy.placement import Need, Site, blocks_to_start, uncached_tokens
+from baton_scheduler.policy.workers import Worker
+
+MAX_FAILURES = 3  # of a choice; a request that keeps killing workers must not take the whole fleet with it
+
+
+@dataclass(eq=False, slots=True)
+class Placement:
+    """One attempt, and its share in the counts of its workers."""
+
+    attempt: Attempt
+    prefill: Worker
+    decode: Worker
+    choices: set[int]  # that still run here
+    prefilled: bool = False
+    decoding: bool = False  # the decode worker has the prompt's KV, and no longer depends on the prefill worker
+
+    @property
+    def over(self) -> bool:
+        # The two workers' reports race, and usage and route need the prefill worker's, which is on its way.
+        return not self.choices and (self.prefilled or not self.decoding)
+
+    def note_prefilled(self) -> None:
+        self.prefilled = True
+        self.prefill.prompts.pop(self.attempt, None)
+        if self.prefill is self.decode:
+            self.note_decoding()
+
+    def note_decoding(self) -> None:
+        self.decoding = True
+        self.prefill.prompts.pop(self.attempt, None)
+        self.decode.promised.pop(self.attempt, None)
+
+
+class Progress:
+    def __init__(self, record: Record, block_size: int) -> None:
+        self.record = record  # as it arrived
+        self.emitted: list[list[int]] = [[] for _ in record.choices]
+        self.waiting = set(record.choices)
+        self.placements: dict[int, Placement] = {}  # by attempt number
+        self.attempts = 0
+        self._block_size = block_size
+        self._failures = [0 for _ in record.choices]
+
+    @property
+    def over(self) -> bool:
+        return not self.waiting and not self.placements
+
+    @property
+    def exhausted(self) -> bool:
+        return max(self._failures) >= MAX_FAILURES
+
+    def next_need(self) -> Need:
+        choices = self._next_choices()
+        emitted = len(self.emitted[choices[0]])
+        return Need(
+            known_tokens=len(self.record.prompt_ids) + emitted,
+            tokens_left=self.record.max_tokens - emitted,
+            choices=len(choices),
+            block_hashes=self.record.block_hashes,
+            block_size=self._block_size,
+        )
+
+    def place(self, need: Need, site: Site) -> Record:
+        """Takes the choices of `next_need` out of waiting, as many as the site holds, under a new attempt number."""
+        choices = self._next_choices()[: site.choices]
+        self.waiting.difference_update(choices)
+        self.attempts += 1
+        attempt = Attempt(self.record.attempt.request_id, self.attempts)
+        self.placements[attempt.number] = Placement(attempt, site.prefill, site.decode, set(choices))
+        site.prefill.prompts[attempt] = uncached_tokens(site.prefill, need)
+        site.decode.promised[attempt] = blocks_to_start(site.decode, need, len(choices))
+        site.decode.sequences += len(choices)
+        for worker in {site.prefill, site.decode}:
+            worker.placements += 1
+        return replace(
+            self.record,
+            attempt=attempt,
+            choices=tuple(choices),
+            emitted_ids=tuple(self.emitted[choices[0]]),
+            block_hashes=self.record.block_hashes if site.decode.link.block_size == self._block_size else (),
+        )
+
+    def end(self, placement: Placement, choices: Collection[int]) -> None:
+        """Takes running choices out of a placement, and forgets the placement once it is over."""
+        placement.decode.sequences -= len(choices)
+        placement.choices.difference_update(choices)
+        if placement.over:
+            placement.prefill.prompts.pop(placement.attempt, None)
+            placement.decode.promised.pop(placement.attempt, None)
+            del self.placements[placement.attempt.number]
+
+    def wait_again(self, choices: Collection[int], *, failed: bool) -> None:
+        self.waiting.update(choices)
+        for choice in choices:
+            self._failures[choice] += failed
+
+    def _next_choices(self) -> list[int]:
+        """Choices can share a record only until they emit. Those that have emitted go first: a client is reading."""
+        waiting = sorted(self.waiting)
+        return [choice for choice in waiting if self.emitted[choice]][:1] or waiting

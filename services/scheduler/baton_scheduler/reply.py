@@ -1,0 +1,81 @@
+"""What a request has produced and its client has not yet taken."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from baton.core.request import Finish, Token
+from baton_scheduler.errors import RequestError, TooMuchUnread
+
+# Both count tokens, and each of a token's top logprobs as one more.
+MAX_UNREAD = 2**20
+MAX_PER_UPDATE = 2**14  # keeps a message far below the 4 MiB that gRPC clients accept by default
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one choice."""
+
+    index: int
+    texts: list[str] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    finish: Finish | None = None
+
+
+class Reply:
+    """Filled by reports, which never wait for it. A client that falls behind gets fewer, larger updates."""
+
+    def __init__(self, top_logprobs: int) -> None:
+        self._unread: deque[tuple[int, str, Token, Finish | None]] = deque()
+        self._max_unread = MAX_UNREAD // (1 + top_logprobs)
+        self._max_per_update = MAX_PER_UPDATE // (1 + top_logprobs)
+        self._ended = False
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+        self._streaming = False
+
+    def add(self, choice: int, text: str, token: Token, finish: Finish | None) -> None:
+        if len(self._unread) >= self._max_unread:
+            raise TooMuchUnread(
+                f"{self._max_unread} tokens of the reply are unread; stream it, and read it as fast as it comes"
+            )
+        self._unread.append((choice, text, token, finish))
+        if self._streaming:
+            self._changed.set()
+
+    def end(self, error: RequestError | None) -> None:
+        self._ended, self._error = True, error
+        if isinstance(error, TooMuchUnread):
+            self._unread.clear()
+        self._changed.set()
+
+    async def updates(self, *, streaming: bool) -> AsyncIterator[tuple[list[Delta], bool]]:
+        """Each update, and whether it is the last. A failure is raised after the tokens that came before it.
+
+        Unless `streaming`, nothing comes until the reply is whole.
+        """
+        self._streaming = streaming
+        while True:
+            while not (self._ended or (streaming and self._unread)):
+                self._changed.clear()
+                await self._changed.wait()
+            if self._error and not (streaming and self._unread):
+                raise self._error
+            deltas = self._take()
+            last = self._ended and not self._unread and not self._error
+            yield deltas, last
+            if last:
+                return
+            if not streaming:
+                await asyncio.sleep(0)  # a large reply must not stall the streams beside it
+
+    def _take(self) -> list[Delta]:
+        deltas: dict[int, Delta] = {}
+        for _ in range(min(len(self._unread), self._max_per_update)):
+            choice, text, token, finish = self._unread.popleft()
+            delta = deltas.get(choice) or deltas.setdefault(choice, Delta(choice))
+            delta.texts.append(text)
+            delta.tokens.append(token)
+            delta.finish = finish
+        return [deltas[choice] for choice in sorted(deltas)]

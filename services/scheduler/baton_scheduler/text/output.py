@@ -1,0 +1,62 @@
+"""Turns a choice's tokens into text as they come.
+
+Each token stands for fixed bytes, so the work for a token is a look-up. The decode stream of `tokenizers` cannot be
+flushed, and decodes a growing window for as long as the text ends in a broken character.
+"""
+
+import re
+from codecs import utf_8_decode
+from collections.abc import Mapping, Sequence
+
+from tokenizers import Tokenizer
+
+from baton.core.request import Finish
+from baton_scheduler.text.stops import StopFilter
+
+# A byte-level vocabulary writes printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+
+
+class TokenBytes(dict[int, bytes]):
+    """The bytes that each token adds to a text, found at first use. Control tokens and unknown ids add none."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # SentencePiece decoders drop the space that begins a text, so a token is decoded behind another.
+        self._anchor_ids = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(tokenizer.decode(self._anchor_ids))
+
+    def __missing__(self, token_id: int) -> bytes:
+        text: str = self._tokenizer.decode([*self._anchor_ids, token_id])[self._anchor_length :]
+        data = text.encode()
+        if "\ufffd" in text:  # part of a character, whose bytes only the token's name tells
+            name = self._tokenizer.id_to_token(token_id) or ""
+            if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name):
+                data = bytes.fromhex(fallback[1])
+            elif all(letter in _BYTE_OF_LETTER for letter in name):
+                data = bytes(_BYTE_OF_LETTER[letter] for letter in name)
+        self[token_id] = data
+        return data
+
+
+class ChoiceText:
+    """The text of one choice. It holds back half a character and what may become a stop string."""
+
+    def __init__(self, token_bytes: Mapping[int, bytes], stops: Sequence[str]) -> None:
+        self._token_bytes = token_bytes
+        self._stops = StopFilter(stops) if stops else None
+        self._partial = b""
+
+    def add(self, token_id: int, finish: Finish | None) -> tuple[str, Finish | None]:
+        """The text that this token releases, and why the choice ends with it, if it does."""
+        data = self._partial if finish is Finish.STOP else self._partial + self._token_bytes[token_id]
+        last = finish is not None
+        text, used = utf_8_decode(data, "replace", last)
+        self._partial = data[used:]
+        if self._stops is None:
+            return text, finish
+        text = self._stops.feed(text, last=last)
+        return text, Finish.STOP if self._stops.matched else finish

@@ -1,0 +1,243 @@
+"""The one validator: what a front was asked goes in, and a request that the inside can trust comes out.
+
+Sizes are checked before contents, so a front may pass its own containers without copying them.
+"""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
+from baton_scheduler.errors import InvalidRequest, UnknownModel
+from baton_scheduler.text.prompts import Message, PromptEncoder
+
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logit_bias`
+MAX_MESSAGES = 8192
+ROLES = ("system", "user", "assistant", "tool")
+
+# Text is refused unread beyond this many characters for each token of the context. Prose has about four.
+MAX_CHARS_PER_TOKEN = 32
+MIN_CHAR_LIMIT = 65_536
+
+# Smaller values choose the same tokens as 0 and as this, but overflow or vanish in a kernel's float32.
+MIN_TEMPERATURE = 1e-6
+MIN_TOP_P = 1e-9
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    identity: str  # of the weights; empty if the scheduler cannot tell
+    vocab_size: int
+    max_model_len: int
+    max_input_tokens: int
+    max_output_tokens: int | None
+    default_max_tokens: int
+    default_sampling: Sampling
+    end_token_ids: frozenset[int]
+    encoder: PromptEncoder | None  # None: dummy weights without tokenizer files
+    token_bytes: Mapping[int, bytes]
+
+
+@dataclass(frozen=True)
+class AskedInput:
+    """Here and below, None is unset."""
+
+    model: str | None = None
+    prompt: str | None = None
+    token_ids: Sequence[int] | None = None
+    messages: Sequence[Message] | None = None
+
+
+@dataclass(frozen=True)
+class AskedSampling:
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Asked:
+    input: AskedInput
+    sampling: AskedSampling = AskedSampling()
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    n: int | None = None
+    logprobs: int | None = None
+    priority: int | None = None
+
+
+@dataclass(frozen=True)
+class ValidRequest:
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling
+    max_tokens: int
+    stops: tuple[str, ...]
+    stop_token_ids: frozenset[int]  # the model's end tokens too, unless they are ignored
+    n: int
+    priority: int
+
+
+def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidRequest:
+    """`capacity` is the longest sequence that a worker can hold, if there is one. Tokenises, after the cheap checks."""
+    _check_model(asked.input, model)
+    sampling = check_sampling(asked.sampling, asked.logprobs, model.default_sampling, model.vocab_size)
+    n = _within("n", asked.n, 1, MAX_CHOICES, default=1)
+    priority = _within("priority", asked.priority, -(2**31), 2**31 - 1, default=0)
+    stops = _check_stops(asked.stop, model)
+    _check_count("stop_token_ids", len(asked.stop_token_ids), MAX_LISTED_TOKENS)
+    stop_token_ids = frozenset(_check_ids("stop_token_ids", asked.stop_token_ids, model.vocab_size))
+    if not asked.ignore_eos:
+        stop_token_ids |= model.end_token_ids
+
+    name, ids = _encode(asked.input, model)
+    if not ids:
+        raise InvalidRequest(name, "is empty, but the model needs at least one token to continue")
+    context, bound = model.max_model_len, "the model's context"
+    if capacity is not None and capacity < context:
+        context, bound = capacity, "the largest worker (see its --kv-cache-tokens and --max-model-len)"
+    if len(ids) >= context:
+        raise InvalidRequest(name, f"has {len(ids)} tokens, but {bound} holds {context}, the output included")
+    if len(ids) > model.max_input_tokens:
+        raise InvalidRequest(name, f"has {len(ids)} tokens, but --max-input-tokens allows {model.max_input_tokens}")
+    prompt_ids = _check_ids(name, ids, model.vocab_size)
+    max_tokens = _check_max_tokens(asked.max_tokens, model, context - len(ids), f"{bound}, which holds {context}")
+    return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority)
+
+
+def tokenize(asked: AskedInput, model: ServedModel) -> Sequence[int]:
+    """Also takes inputs that are too long to generate from, so that callers can find out by how much."""
+    _check_model(asked, model)
+    return _encode(asked, model)[1]
+
+
+def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Sampling, vocab_size: int) -> Sampling:
+    def option(name: str, low: float, high: float) -> float:
+        return _within(f"sampling.{name}", getattr(asked, name), low, high, default=getattr(defaults, name))
+
+    temperature = option("temperature", 0, 100)
+    if asked.top_p is not None and not 0 < asked.top_p <= 1:
+        raise InvalidRequest("sampling.top_p", f"is {asked.top_p}, but must be above 0 and at most 1")
+    top_k = defaults.top_k if asked.top_k is None else asked.top_k
+    if top_k < -1:
+        raise InvalidRequest("sampling.top_k", f"is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
+    _check_count("sampling.logit_bias", len(asked.logit_bias), MAX_LISTED_TOKENS)
+    biased = _check_ids("sampling.logit_bias", sorted(asked.logit_bias), vocab_size)
+    if logprobs is not None:
+        _within("logprobs", logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size), default=0)
+    return Sampling(
+        temperature=temperature if temperature >= MIN_TEMPERATURE else 0.0,
+        top_k=int(top_k) if 0 < top_k < vocab_size else 0,
+        top_p=max(option("top_p", 0, 1), MIN_TOP_P),
+        min_p=option("min_p", 0, 1),
+        # 53 bits, so that a seed survives JSON readers that hold numbers as doubles.
+        seed=_within("sampling.seed", asked.seed, 0, 2**64 - 1, default=secrets.randbits(53)),
+        presence_penalty=option("presence_penalty", -2, 2),
+        frequency_penalty=option("frequency_penalty", -2, 2),
+        repetition_penalty=option("repetition_penalty", 0.01, 100),
+        logit_bias=tuple(
+            (id, _within(f"sampling.logit_bias[{id}]", asked.logit_bias[id], -100, 100, default=0.0)) for id in biased
+        ),
+        logprobs=logprobs,
+    )
+
+
+def _check_model(asked: AskedInput, model: ServedModel) -> None:
+    if asked.model and asked.model != model.name:
+        raise UnknownModel(f"model is {asked.model[:100]!r}, but this server has only {model.name!r}")
+
+
+def _encode(asked: AskedInput, model: ServedModel) -> tuple[str, Sequence[int]]:
+    """The name of the input's field, and its ids."""
+    match asked.prompt, asked.token_ids, asked.messages:
+        case str(prompt), None, None:
+            encoder = _encoder_for("prompt", len(prompt), model)
+            _check_unicode("prompt", prompt)
+            return "prompt", encoder.encode_text(prompt)
+        case None, ids, None if ids is not None:
+            return "token_ids", ids
+        case None, None, messages if messages is not None:
+            if not messages:
+                raise InvalidRequest("chat.messages", "is empty, but must have at least one message")
+            _check_count("chat.messages", len(messages), MAX_MESSAGES)
+            encoder = _encoder_for("chat", sum(len(message.content) for message in messages), model)
+            for index, message in enumerate(messages):
+                if message.role not in ROLES:
+                    problem = f"is {message.role[:40]!r}, but must be one of {', '.join(ROLES)}"
+                    raise InvalidRequest(f"chat.messages[{index}].role", problem)
+                _check_unicode(f"chat.messages[{index}].content", message.content)
+            return "chat", encoder.encode_chat(messages)
+    raise InvalidRequest("input", "must be exactly one of prompt, token_ids and chat")
+
+
+def _encoder_for(name: str, chars: int, model: ServedModel) -> PromptEncoder:
+    if model.encoder is None:
+        raise InvalidRequest(name, "needs a tokenizer, and this model has no tokenizer files; send token_ids")
+    if chars > (limit := max(MAX_CHARS_PER_TOKEN * model.max_model_len, MIN_CHAR_LIMIT)):
+        problem = f"has {chars} characters, but at most {limit} are read for a context of {model.max_model_len} tokens"
+        raise InvalidRequest(name, problem)
+    return model.encoder
+
+
+def _check_max_tokens(asked: int | None, model: ServedModel, room: int, bound: str) -> int:
+    if asked is None:
+        return min(model.default_max_tokens, model.max_output_tokens or room, room)
+    if asked < 1:
+        raise InvalidRequest("max_tokens", f"is {asked}, but must be at least 1")
+    if model.max_output_tokens is not None and asked > model.max_output_tokens:
+        raise InvalidRequest("max_tokens", f"is {asked}, but --max-output-tokens allows {model.max_output_tokens}")
+    if asked > room:
+        raise InvalidRequest("max_tokens", f"is {asked}, but this prompt leaves room for {room} in {bound}")
+    return asked
+
+
+def _check_stops(stops: Sequence[str], model: ServedModel) -> tuple[str, ...]:
+    _check_count("stop", len(stops), MAX_STOPS)
+    if stops and model.encoder is None:
+        raise InvalidRequest("stop", "needs a tokenizer, and this model has no tokenizer files; send stop_token_ids")
+    for index, stop in enumerate(stops):
+        if not 0 < len(stop) <= MAX_STOP_CHARS:
+            raise InvalidRequest(f"stop[{index}]", f"has {len(stop)} characters, but must have 1 to {MAX_STOP_CHARS}")
+        _check_unicode(f"stop[{index}]", stop)
+    return tuple(stops)
+
+
+def _check_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
+    ids = tuple(ids)
+    for id in (min(ids), max(ids)) if ids else ():
+        if not 0 <= id < vocab_size:
+            raise InvalidRequest(name, f"has the token id {id}, but this model's are 0 to {vocab_size - 1}")
+    return ids
+
+
+def _check_count(name: str, count: int, most: int) -> None:
+    if count > most:
+        raise InvalidRequest(name, f"has {count} entries, but at most {most} are allowed")
+
+
+def _check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(name, f"has half a surrogate pair at index {error.start}, which is not text") from None
+
+
+def _within(name: str, value: Number | None, low: Number, high: Number, *, default: Number) -> Number:
+    if value is None:
+        return default
+    if not low <= value <= high:  # true of NaN too
+        raise InvalidRequest(name, f"is {value}, but must be from {low} to {high}")
+    return value
