@@ -45,7 +45,7 @@ def fetch(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     dummy = settings.load_format == "dummy"
     folder = Path(settings.model).expanduser()
     commit = None
-    if not os.path.isdir(folder):
+    if not (settings.model and os.path.isdir(folder)):
         folder = _from_hub(settings.model, settings.revision or "main", weights=weights and not dummy)
         commit = folder.name
     elif settings.revision is not None:

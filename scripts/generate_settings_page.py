@@ -1,0 +1,56 @@
+"""Writes docs/settings.md from the `baton` command's flags. With --check, fails if the committed page differs."""
+
+import inspect
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, get_args
+
+from typer.models import OptionInfo
+
+from baton_cli.main import app
+
+PAGE = Path(__file__).resolve().parent.parent / "docs/settings.md"
+HEAD = """\
+# Settings
+
+<!-- Written by scripts/generate_settings_page.py from src/baton/settings.py. -->
+
+Each flag is also an environment variable: `--max-num-seqs` is `BATON_MAX_NUM_SEQS`. The flag wins.
+"""
+
+
+def render() -> str:
+    commands = defaultdict(list)  # by row
+    for command in filter(None, (info.callback for info in app.registered_commands)):
+        for parameter in inspect.signature(command).parameters.values():
+            if isinstance(parameter.default, OptionInfo):
+                commands[row(parameter.default, parameter.annotation)].append(f"`{command.__name__}`")
+    sections = defaultdict(list)
+    for line, names in commands.items():
+        sections[", ".join(names)].append(line)
+    tables = (
+        f"\n## {names}\n\n| Flag | Values | Default | Meaning |\n|---|---|---|---|\n{''.join(rows)}"
+        for names, rows in sections.items()
+    )
+    return HEAD + "".join(tables)
+
+
+def row(option: Any, kind: object) -> str:
+    flag, low, high = option.param_decls[0].partition("/")[0], option.min, option.max
+    values = ", ".join(f"`{choice}`" for choice in get_args(kind) if isinstance(choice, str))
+    if low is not None:
+        values = f"{low} or more" if high is None else f"{low} to {high}"
+    default = "unset" if option.default is None else "off" if option.default is False else f"`{option.default}`"
+    return f"| `{flag}` | {values} | {default} | {option.help} |\n"
+
+
+def main() -> None:
+    if "--check" not in sys.argv:
+        PAGE.write_text(render())
+    elif PAGE.read_text() != render():
+        sys.exit("docs/settings.md does not match the flags; run scripts/generate_settings_page.py.")
+
+
+if __name__ == "__main__":
+    main()

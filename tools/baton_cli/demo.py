@@ -1,0 +1,67 @@
+"""`make demo`: starts Baton, streams several answers at once, shows how each was served, and stops."""
+
+import asyncio
+import sys
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.panel import Panel
+from rich.text import Text
+
+from baton.errors import StartError
+from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, RequestSettings, SchedulerSettings
+from baton_cli.conversation import describe_route, request_for, stream
+from baton_cli.supervisor import Deployment, Supervisor, supervise
+from baton_cli.terminal import CommandError, print_error, printable
+from baton_client.v1.inference_pb2 import Chat, ChatMessage
+
+QUESTIONS = (
+    "What is the capital of France?",
+    "Why is the sky blue? Answer in two sentences.",
+    "What is a relay race?",
+    "Give me one tip for writing readable code.",
+)
+DEPLOYMENT = Deployment(
+    ModelSettings(),
+    FleetSettings(),
+    SchedulerSettings(grpc_port=0),
+    EngineSettings(kv_cache_tokens=8192),
+    "nixl",
+    LogSettings("warning"),
+)
+
+
+async def ask(address: str, question: str, answer: Text) -> None:
+    chat = Chat(messages=[ChatMessage(role="user", content=question)])
+    request = request_for(RequestSettings(max_tokens=64, temperature=0), chat)
+
+    def show(text: str) -> None:
+        answer.append(printable(text))
+
+    answer.append("\n" + describe_route(await stream(address, request, show)), style="cyan")
+
+
+async def ask_all(address: str) -> None:
+    answers = {question: Text() for question in QUESTIONS}
+    panels = Group(*(Panel(answer, title=question, title_align="left") for question, answer in answers.items()))
+    with Live(panels, console=Console(), refresh_per_second=10):
+        await asyncio.gather(*(ask(address, question, answer) for question, answer in answers.items()))
+
+
+async def perform(supervisor: Supervisor) -> None:
+    await supervisor.unless_a_child_ends(ask_all(supervisor.address))
+
+
+def main() -> None:
+    try:
+        supervise(DEPLOYMENT, perform)
+    except (StartError, CommandError) as error:
+        print_error(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:  # during the download
+        sys.exit(130)
+    print("\nBaton has stopped. To keep one running, use `baton up`, and talk to it with `baton chat`.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""The `baton` command. Each subcommand imports what it needs, so that none waits for another's libraries."""
+
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from baton.errors import StartError
+from baton.settings import (
+    EngineSettings,
+    FleetSettings,
+    LogSettings,
+    ModelSettings,
+    RequestSettings,
+    SchedulerSettings,
+    WorkerSettings,
+)
+from baton_cli.flags import One, with_flags
+from baton_cli.terminal import CommandError, print_error
+
+Address = Annotated[str, One(WorkerSettings)]
+
+app = typer.Typer(
+    help="Serves a language model, with prefill and decode on separate workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would show local variables, and so prompts
+)
+
+
+@app.command()
+@with_flags
+def up(
+    model: ModelSettings,
+    fleet: FleetSettings,
+    scheduler: SchedulerSettings,
+    engine: EngineSettings,
+    kv_transport: Annotated[Literal["nixl", "grpc"], One(WorkerSettings)],
+    logs: LogSettings,
+) -> None:
+    """Run a scheduler and its workers on this machine, until stopped."""
+    from baton_cli.supervisor import Deployment, Supervisor, supervise
+
+    supervise(Deployment(model, fleet, scheduler, engine, kv_transport, logs), Supervisor.watch)
+
+
+@app.command()
+@with_flags
+def scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSettings) -> None:
+    """Run the scheduler alone. Clients and workers dial it."""
+    from baton_cli.service import Observer, run_scheduler
+
+    run_scheduler(model, settings, logs, Observer())
+
+
+@app.command()
+@with_flags
+def prefill(model: ModelSettings, settings: WorkerSettings, engine: EngineSettings, logs: LogSettings) -> None:
+    """Run one worker that computes prompts."""
+    from baton_cli.service import Observer, run_worker
+
+    run_worker("prefill", model, engine, settings, logs, Observer())
+
+
+@app.command()
+@with_flags
+def decode(model: ModelSettings, settings: WorkerSettings, engine: EngineSettings, logs: LogSettings) -> None:
+    """Run one worker that generates tokens."""
+    from baton_cli.service import Observer, run_worker
+
+    run_worker("decode", model, engine, settings, logs, Observer())
+
+
+@app.command()
+@with_flags
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue; - reads it from stdin.")],
+    request: RequestSettings,
+    scheduler_address: Address,
+) -> None:
+    """Continue a text. Its route goes to stderr."""
+    from baton_cli import conversation
+
+    conversation.generate(scheduler_address, prompt, request)
+
+
+@app.command()
+@with_flags
+def chat(
+    request: RequestSettings,
+    scheduler_address: Address,
+    system: str | None = typer.Option(None, "--system", envvar="BATON_SYSTEM", help="A system message to begin with."),
+) -> None:
+    """Talk to the model, a line at a time. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    from baton_cli import conversation
+
+    conversation.chat(scheduler_address, system, request)
+
+
+@app.command()
+@with_flags
+def status(
+    scheduler_address: Address,
+    as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not a table."),
+) -> None:
+    """Show the queue and the workers."""
+    from baton_cli.status import show_status
+
+    show_status(scheduler_address, as_json=as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="baton")
+    except (StartError, CommandError) as error:
+        print_error(str(error))
+        sys.exit(1)

@@ -1,0 +1,100 @@
+"""Runs one service as the whole of a process: its logs, traces, signals and exit."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Literal, NoReturn
+
+import structlog
+import uvloop
+
+from baton.errors import StartError
+from baton.settings import EngineSettings, LogSettings, ModelSettings, SchedulerSettings, WorkerSettings
+from baton.telemetry.logs import configure_logs
+from baton.telemetry.traces import tracing
+from baton_cli.terminal import print_error
+
+log = structlog.get_logger()
+
+STOP_TIMEOUT_S = 8  # a worker that is still loading cannot be interrupted, and is not waited for beyond this
+
+
+class Observer:
+    """Hears how a service's start goes. This one is for a service that runs alone."""
+
+    def progress(self, stage: str) -> None:
+        log.info(stage)
+
+    def listening(self, address: str) -> None:
+        print(f"Baton's scheduler is listening on {address} (gRPC).", flush=True)
+
+    def failed(self, reason: str) -> None:
+        print_error(reason)
+
+
+def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSettings, observer: Observer) -> NoReturn:
+    from baton_scheduler.model import forgo_torch
+    from baton_scheduler.server import serve
+
+    forgo_torch()
+    _run("scheduler", logs, observer, lambda stop: serve(model, settings, stop, observer.listening))
+
+
+def run_worker(
+    role: Literal["prefill", "decode"],
+    model: ModelSettings,
+    engine: EngineSettings,
+    settings: WorkerSettings,
+    logs: LogSettings,
+    observer: Observer,
+) -> NoReturn:
+    from baton_cli.worker import serve
+
+    if _is_loopback(settings.host):
+        # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    name = settings.worker_id
+    _run(role, logs, observer, lambda stop: serve(role, name, model, engine, settings, stop, observer.progress))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _run(
+    service: str, logs: LogSettings, observer: Observer, serve: Callable[[asyncio.Event], Awaitable[None]]
+) -> NoReturn:
+    configure_logs(service, logs.log_level)
+    status = 1
+    try:
+        with tracing(service):
+            # Not `run`, whose clean-up would wait for a thread that is still loading.
+            uvloop.new_event_loop().run_until_complete(_serve_until_signalled(serve))
+        status = 0
+    except StartError as error:
+        observer.failed(str(error))
+    except Exception:
+        log.exception("the service has failed")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Nothing is left to save, and the interpreter's own exit takes CUDA, UCX and gRPC apart in no safe order.
+    os._exit(status)
+
+
+async def _serve_until_signalled(serve: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    serving = asyncio.ensure_future(serve(stop))
+    await asyncio.wait([serving, asyncio.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([serving], timeout=STOP_TIMEOUT_S)
+    if serving.done():
+        serving.result()
+    else:
+        log.warning("leaving without waiting any longer for work to stop")

@@ -1,0 +1,205 @@
+"""`baton up`: starts a scheduler and workers, reports on them, and ends them all together."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from baton.errors import StartError
+from baton.models.source import fetch
+from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, SchedulerSettings, WorkerSettings
+from baton.telemetry.logs import configure_logs
+from baton_cli.shares import share_out, usable_cores
+from baton_cli.status import get_status
+from baton_cli.terminal import CommandError, printable
+
+T = TypeVar("T")
+
+STOP_TIMEOUT_S = 12
+POLL_S = 0.1
+WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: ModelSettings
+    fleet: FleetSettings
+    scheduler: SchedulerSettings
+    engine: EngineSettings
+    kv_transport: Literal["nixl", "grpc"]
+    logs: LogSettings
+
+
+class Child:
+    """The supervisor's side of a baton_cli.child."""
+
+    def __init__(self, role: str, name: str) -> None:
+        self.name = name
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                # -P: a file in the working directory must not stand in for a library.
+                [sys.executable, "-P", "-m", "baton_cli.child", role, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"HF_HUB_OFFLINE": "1"},  # the supervisor has downloaded the model
+                start_new_session=True,  # Ctrl-C goes to the supervisor alone
+            )
+        self.gpus: asyncio.Future[int] = asyncio.Future()
+        self.address: asyncio.Future[str] = asyncio.Future()
+
+    def send(self, **settings: Any) -> None:
+        with suppress(ConnectionError):  # `follow` reports its death
+            self._socket.sendall(json.dumps(settings, default=asdict).encode() + b"\n")
+
+    async def follow(self, say: Callable[[str], None]) -> str:
+        """Returns when the child has failed or ended, with a sentence on why."""
+        reader, writer = await asyncio.open_connection(sock=self._socket.dup())
+        try:
+            with suppress(ConnectionError):
+                async for line in reader:
+                    match json.loads(line):
+                        case ["gpus", count]:
+                            self.gpus.set_result(count)
+                        case ["listening", address]:
+                            self.address.set_result(address)
+                        case ["progress", stage]:
+                            say(f"{self.name}: {stage}")
+                        case ["failed", reason]:
+                            return str(reason)
+        finally:
+            writer.close()
+        status = await asyncio.to_thread(self.process.wait)
+        if status == -signal.SIGKILL:
+            return f"{self.name} was killed, most often for lack of memory; free some or lower --kv-cache-tokens."
+        how = f"by a signal ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+        return f"{self.name} ended {how}; see its log above."
+
+
+class Supervisor:
+    """The processes of one deployment. The end of any is the end of all."""
+
+    def __init__(self, deployment: Deployment, began: float) -> None:
+        self._deployment, self._began = deployment, began
+        self._children: list[Child] = []
+        self._endings: list[asyncio.Task[str]] = []
+        self.address = ""  # at which this machine reaches the scheduler, once everything is ready
+
+    async def start(self) -> None:
+        fleet = self._deployment.fleet
+        scheduler = self._spawn("scheduler", "scheduler")
+        workers = [self._spawn("prefill", f"prefill-{i}") for i in range(fleet.prefill)]
+        workers += [self._spawn("decode", f"decode-{i}") for i in range(fleet.decode)]
+        self._say(f"starting the scheduler, {fleet.prefill} prefill and {fleet.decode} decode workers")
+        await self.unless_a_child_ends(self._bring_up(scheduler, workers))
+
+    async def watch(self) -> None:
+        await self.unless_a_child_ends(asyncio.Event().wait())
+
+    async def unless_a_child_ends(self, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, *self._endings], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+        for ending in self._endings:
+            if ending.done():
+                raise CommandError(ending.result())
+        return task.result()
+
+    def stop(self) -> None:
+        for ending in self._endings:
+            ending.cancel()
+        for child in self._children:
+            # Before they are ready they have nothing to finish, and loading cannot be interrupted.
+            child.process.send_signal(signal.SIGTERM if self.address else signal.SIGKILL)
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        for child in self._children:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(deadline - time.monotonic(), 0))
+            child.process.kill()
+            child.process.wait()
+
+    def _spawn(self, role: str, name: str) -> Child:
+        child = Child(role, name)
+        self._children.append(child)
+        self._endings.append(asyncio.create_task(child.follow(self._say)))
+        return child
+
+    async def _bring_up(self, scheduler: Child, workers: list[Child]) -> None:
+        plan = self._deployment
+        scheduler.send(model=plan.model, scheduler=plan.scheduler, logs=plan.logs)
+        # Even a fixed port is waited for: if it is taken, the workers would join someone else's scheduler.
+        listening = await scheduler.address
+        host, _, port = listening.rpartition(":")
+        address = f"{WILDCARD_TO_LOOPBACK.get(host, host)}:{port}"
+        shares = share_out(plan.engine, workers=len(workers), gpus=await workers[0].gpus, cores=usable_cores())
+        for worker, engine in zip(workers, shares, strict=True):
+            settings = WorkerSettings(worker_id=worker.name, scheduler_address=address, kv_transport=plan.kv_transport)
+            worker.send(model=plan.model, engine=engine, worker=settings, logs=plan.logs)
+            self._say(f"{worker.name}: on {engine.device}")
+        while not await _all_ready(address, workers):  # noqa: ASYNC110  # the scheduler sends no event
+            await asyncio.sleep(POLL_S)
+        self.address = address
+        self._say(f"ready: Baton is listening on {listening} (gRPC)")
+
+    def _say(self, news: str) -> None:
+        _say(news, self._began)
+
+
+def supervise(deployment: Deployment, work: Callable[[Supervisor], Coroutine[Any, Any, None]]) -> None:
+    """Starts the deployment, and stops it when `work` returns, a child ends or a signal comes."""
+    began = time.monotonic()
+    _check_counts(deployment)
+    configure_logs("up", deployment.logs.log_level)
+    _say(f"fetching {deployment.model.model}", began)
+    # Every child gets the commit, so that they agree even if the branch moves meanwhile.
+    model = replace(deployment.model, revision=fetch(deployment.model, weights=True).commit)
+    asyncio.run(_run(Supervisor(replace(deployment, model=model), began), work))
+
+
+async def _run(supervisor: Supervisor, work: Callable[[Supervisor], Coroutine[Any, Any, None]]) -> None:
+    async def start_and_work() -> None:
+        await supervisor.start()
+        await work(supervisor)
+
+    task = asyncio.create_task(start_and_work())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        with suppress(asyncio.CancelledError):
+            await task
+    finally:
+        supervisor.stop()
+
+
+async def _all_ready(address: str, workers: list[Child]) -> bool:
+    try:
+        status = await get_status(address)
+    except CommandError:
+        return False
+    ready = {worker.id for worker in status.workers if worker.state == "ready"}
+    return status.serving and ready >= {worker.name for worker in workers}
+
+
+def _check_counts(deployment: Deployment) -> None:
+    prefill, decode = deployment.fleet.prefill, deployment.fleet.decode
+    if not prefill and not decode:
+        raise StartError("There would be no worker; raise --prefill or --decode.")
+    if deployment.scheduler.placement == "split" and not (prefill and decode):
+        raise StartError(
+            "Split placement needs both --prefill and --decode workers; add one or use --placement colocate."
+        )
+
+
+def _say(news: str, began: float) -> None:
+    with suppress(BrokenPipeError):  # whoever waited for "ready" may have stopped reading
+        print(f"[{time.monotonic() - began:5.1f} s] {printable(news)}", flush=True)
