@@ -72,6 +72,9 @@ class WorkerSettings:
     kv_transport: Literal["nixl", "grpc"] = setting(
         "nixl", "How KV blocks move. `grpc` serves where NIXL has no build."
     )
+    kv_lease_ms: int = setting(
+        20_000, "How long a hand-off outlasts the other worker's silence. Give all workers the same.", min=100
+    )
 
 
 @dataclass(frozen=True)
