@@ -1,6 +1,9 @@
 """All that the runner knows of a device: a queue of work, copies in both directions, events and graphs."""
 
+import math
+import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 import torch
@@ -54,4 +57,7 @@ class CpuDevice:
         return forward
 
     def allocate_pool(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype)
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # attention visits every block in every layer, which strains the TLB
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -13,12 +13,12 @@ EVERY_OPTION = Sampling(top_k=2, top_p=0.5, min_p=0.1, logprobs=MAX_TOP_LOGPROBS
 
 def rehearse(runner: Runner, *, at_full_size: bool) -> None:
     """Touches only the scratch block."""
-    for plan, draws in _steps(runner, at_full_size):
+    for plan, draws in made_up_steps(runner, at_full_size=at_full_size):
         runner.forward(plan, runner.threads)
         runner.sample(draws).wait()
 
 
-def _steps(runner: Runner, at_full_size: bool) -> Iterator[tuple[StepPlan, list[Draw]]]:
+def made_up_steps(runner: Runner, *, at_full_size: bool) -> Iterator[tuple[StepPlan, list[Draw]]]:
     limits, vocab_size = runner.limits, runner.spec.vocab_size
     scratch = [runner.block_count] * -(-limits.max_model_len // limits.block_size)
 

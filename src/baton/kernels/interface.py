@@ -1,15 +1,16 @@
-"""What the decoder and the sampler need from a device.
-
-Activations are opaque to the decoder: it only passes one kernel's result to another, so a set picks their type.
-"""
+"""What the decoder and the sampler need from a device."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from torch import Tensor
 
 Packed = TypeVar("Packed")
+
+# The decoder only passes one kernel's result to another, so each set picks the type. An activation is valid until the
+# next call of the kernel that made it.
+Activation: TypeAlias = Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,26 +101,26 @@ class Kernels(Protocol[Packed]):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
         """Prepares an [out, in] matrix for `linear`, `logits` and `embed`. Called while loading, outside a step."""
 
-    def embed(self, table: Packed, token_ids: Tensor) -> Tensor:
+    def embed(self, table: Packed, token_ids: Tensor) -> Activation:
         """[tokens, hidden]: the start of the residual stream."""
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(self, residual: Activation, update: Activation | None, weight: Tensor, eps: float) -> Activation:
         """Adds `update` to `residual` in place, and returns the RMSNorm of the sum."""
 
-    def linear(self, x: Tensor, weight: Packed) -> Tensor: ...
+    def linear(self, x: Activation, weight: Packed) -> Activation: ...
 
     def rope_store(
-        self, qkv: Tensor, batch: Batch, pool: Tensor, layer: int, rope: Rope, norms: HeadNorms | None
-    ) -> Tensor:
+        self, qkv: Activation, batch: Batch, pool: Tensor, layer: int, rope: Rope, norms: HeadNorms | None
+    ) -> Activation:
         """Takes [tokens, (query heads + 2 KV heads) * head size], stores K and V, and returns the queries."""
 
-    def attend(self, queries: Tensor, batch: Batch, pool: Tensor, layer: int, window: int | None) -> Tensor:
+    def attend(self, queries: Activation, batch: Batch, pool: Tensor, layer: int, window: int | None) -> Activation:
         """Causal attention over the pool: [tokens, query heads * head size]."""
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+    def silu_multiply(self, gate_up: Activation) -> Activation:
         """silu(first half of each row) * second half."""
 
-    def logits(self, x: Tensor, rows: Tensor, weight: Packed) -> Tensor:
+    def logits(self, x: Activation, rows: Tensor, weight: Packed) -> Tensor:
         """[rows, vocabulary] float32 for those rows of a result of `add_norm`. Valid until the next forward pass."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:

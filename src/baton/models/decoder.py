@@ -5,7 +5,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from baton.kernels.interface import Batch, HeadNorms, Kernels, Packed, Rope
+from baton.kernels.interface import Activation, Batch, HeadNorms, Kernels, Packed, Rope
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Decoder(Generic[Packed]):
     rope: Rope
     norm_eps: float
 
-    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
+    def forward(self, batch: Batch, pool: Tensor) -> Activation:
         """Stores the batch's KV in the pool and returns the final hidden states, [tokens, hidden]."""
         k = self.kernels
         residual = k.embed(self.embedding, batch.token_ids)  # [tokens, hidden]
@@ -44,6 +44,6 @@ class Decoder(Generic[Packed]):
             update = k.linear(k.silu_multiply(k.linear(x, layer.gate_up)), layer.down)
         return k.add_norm(residual, update, self.final_norm, self.norm_eps)
 
-    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+    def logits(self, hidden: Activation, rows: Tensor) -> Tensor:
         """[rows, vocabulary] float32."""
         return self.kernels.logits(hidden, rows, self.head)

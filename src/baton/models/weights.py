@@ -1,6 +1,5 @@
 """Brings a checkpoint's weights to the device, one tensor at a time, and builds the decoder from them."""
 
-import json
 import math
 import zlib
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from torch import Tensor
 from baton.errors import StartError
 from baton.kernels.interface import HeadNorms, Kernels, Packed, Rope
 from baton.models.decoder import Decoder, Layer
+from baton.models.files import weight_files
 from baton.models.spec import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
@@ -101,7 +101,7 @@ def stored_weights(folder: Path, spec: ModelSpec, dtype: torch.dtype, device: to
     """Checks every name and shape before the first byte of a weight is read."""
     expected = weight_shapes(spec)
     files: dict[str, Path] = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         for name, (shape, stored_type) in _list_tensors(path).items():
             if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and spec.tied_embeddings):
                 continue  # both follow from the config, and older exporters store them all the same
@@ -122,16 +122,6 @@ def stored_weights(folder: Path, spec: ModelSpec, dtype: torch.dtype, device: to
             return tensor.to(device, dtype, copy=True)
 
     return read
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    try:
-        return [folder / Path(name).name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartError(f"{index} is not an index of weights ({error!r}); download it again.") from error
 
 
 def _list_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
