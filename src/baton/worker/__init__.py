@@ -1,0 +1,1 @@
+"""What the prefill and the decode service of a worker share."""

@@ -1,0 +1,112 @@
+"""A worker's one stream to the scheduler: orders come down it, and reports go up."""
+
+import asyncio
+from typing import Protocol
+
+import grpc
+import structlog
+
+from baton.core.events import News, Returned
+from baton.errors import StartError
+from baton.rpc.endpoints import open_channel
+from baton.rpc.records import attempt_to_proto, fill_token
+from baton.rpc.stubs import fleet_pb2
+from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
+
+log = structlog.get_logger()
+
+REDIAL_PAUSE_S = 0.5
+
+AttachCall = grpc.aio.StreamStreamCall[fleet_pb2.AttachRequest, fleet_pb2.AttachResponse]
+
+
+class Outbox:
+    """The next report. All that happens while one is being sent goes into it, so no queue builds up."""
+
+    def __init__(self) -> None:
+        self._message = fleet_pb2.AttachRequest()
+        self._cache_changes: dict[bytes, bool] = {}  # whether each name is now cached
+        self._load = fleet_pb2.Load()
+        self._filled = asyncio.Event()
+
+    @property
+    def report(self) -> fleet_pb2.Report:
+        """For adding to, before the next `await`."""
+        self._filled.set()
+        return self._message.report
+
+    def add_news(self, news: News) -> None:
+        add = self.report.tokens.add
+        for emitted in news.tokens:
+            fill_token(add(), emitted)
+        self._cache_changes.update(dict.fromkeys(news.evicted_hashes, False))
+        self._cache_changes.update(dict.fromkeys(news.cached_hashes, True))
+        self._load.running, self._load.kv_blocks_held = news.running, news.blocks_held
+
+    def add_returned(self, returned: Returned) -> None:
+        attempt, choices, preempted, reason = returned
+        self.report.returned.add(attempt=attempt_to_proto(attempt), choices=choices, preempted=preempted, reason=reason)
+
+    def start_over(self) -> None:
+        """Drops what was meant for an earlier stream."""
+        self._message, self._cache_changes = fleet_pb2.AttachRequest(), {}
+        self._filled.set()
+
+    async def take(self) -> fleet_pb2.AttachRequest:
+        await self._filled.wait()
+        message, changes = self._message, self._cache_changes
+        self.start_over()
+        self._filled.clear()
+        message.report.evicted_hashes = b"".join(name for name, cached in changes.items() if not cached)
+        message.report.cached_hashes = b"".join(name for name, cached in changes.items() if cached)
+        message.report.load.CopyFrom(self._load)
+        return message
+
+
+class Follower(Protocol):
+    def attached(self) -> None: ...
+
+    def obey(self, order: fleet_pb2.Order) -> None: ...
+
+    def detached(self) -> None:
+        """The scheduler places this worker's work elsewhere, so all of it must be dropped."""
+
+
+async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, follower: Follower) -> None:
+    """Dials until it is cancelled, waiting for a scheduler that is not up yet. A refusal is a StartError."""
+    async with open_channel(address) as channel:
+        while True:
+            call = FleetServiceStub(channel).Attach(wait_for_ready=True)
+            sender = asyncio.create_task(_send(call, hello, outbox))
+            admitted, reason = False, "it closed the stream"
+            try:
+                async for response in call:
+                    if not admitted:
+                        admitted = True
+                        log.info("attached", scheduler=address, worker=hello.worker_id)
+                        follower.attached()
+                    for order in response.orders:
+                        follower.obey(order)
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+                    refusal = (error.details() or "").rstrip(".")
+                    raise StartError(f"The scheduler at {address} refused this worker: {refusal}.") from None
+                if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                    raise StartError(f"{address} is not a Baton scheduler; correct --scheduler-address.") from None
+                reason = f"{error.code().name}: {error.details()}"
+            finally:
+                sender.cancel()
+                call.cancel()
+            log.warning("lost the scheduler; dialling again", scheduler=address, reason=reason)
+            follower.detached()
+            await asyncio.sleep(REDIAL_PAUSE_S)
+
+
+async def _send(call: AttachCall, hello: fleet_pb2.Hello, outbox: Outbox) -> None:
+    try:
+        await call.write(fleet_pb2.AttachRequest(hello=hello))
+        outbox.start_over()
+        while True:
+            await call.write(await outbox.take())
+    except (grpc.RpcError, asyncio.InvalidStateError):
+        pass  # the stream has ended, and its reader learns why
