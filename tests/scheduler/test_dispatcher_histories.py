@@ -1,0 +1,177 @@
+"""The dispatcher under random histories, with orders and reports delayed and workers failing at any point."""
+
+from collections import Counter, deque
+from functools import partial
+from random import Random
+
+import pytest
+
+from baton.core.request import Attempt, Rank, Record, Sampling
+from baton_scheduler.errors import AttemptsExhausted, NoWorker, Overloaded
+from baton_scheduler.policy.dispatcher import Cancel, Dispatcher
+from baton_scheduler.policy.workers import Link, Worker
+
+
+def true_token(request_id, choice, position):
+    return int(request_id) * 10_000 + choice * 100 + position
+
+
+class Peer:
+    """A worker that never gives work up by itself, so a missing Cancel shows as work left over."""
+
+    def __init__(self, worker):
+        self.worker = worker
+        self.orders, self.reports = deque(), deque()
+        self.jobs = {}  # attempt -> (start, each choice's next position)
+        self.leases = set()
+
+
+class World:
+    def __init__(self, seed):
+        self.random = Random(seed)
+        self.dispatcher = Dispatcher(split=seed % 3 > 0, max_queued=6)
+        self.peers = {}
+        self.records, self.received, self.stop_at = {}, {}, {}
+        self.endings, self.attempts, self.seen = {}, set(), Counter()
+
+    def join(self, role=None):
+        pick = self.random.choice
+        link = Link(1, "w", "bfloat16", "plain", 16, "nixl" if role else pick(["nixl", "nixl", "grpc"]))
+        worker = Worker("w", "b", role or pick(["prefill", "decode"]), link, pick([3, 9]), pick([1, 2, 8]), 32, 999)
+        self.peers[worker] = Peer(worker)
+        self.dispatcher.join(worker)
+
+    def kill(self, peer):
+        del self.peers[peer.worker]
+        self.dispatcher.leave(peer.worker)
+
+    def submit(self):
+        id, between = str(len(self.records)), self.random.randint
+        choices, rank = tuple(range(between(1, 3))), Rank(between(0, 1), int(id))
+        record = Record(Attempt(id, 0), rank, (1,) * between(1, 40), Sampling(), between(1, 6), choices=choices)
+        try:
+            self.dispatcher.submit(record, 16)
+        except (NoWorker, Overloaded):
+            return
+        self.records[id] = record
+        for choice in choices:
+            self.received[id, choice], self.stop_at[id, choice] = [], between(1, 12)
+
+    def abandon(self):
+        if live := sorted(self.records.keys() - self.endings.keys()):
+            self.endings[id := self.random.choice(live)] = "abandoned"
+            self.dispatcher.abandon(id)
+
+    def take_order(self, peer):
+        order = peer.orders.popleft()
+        if not isinstance(order, Cancel):
+            record = order.record
+            peer.jobs[record.attempt] = order, dict.fromkeys(record.choices, len(record.emitted_ids))
+        elif not order.choices:
+            peer.jobs.pop(order.attempt, None)
+            peer.leases.discard(order.attempt)
+        elif order.attempt in peer.jobs:
+            self.drop(peer, order.attempt, order.choices)
+
+    def drop(self, peer, attempt, choices):
+        positions = peer.jobs[attempt][1]
+        for choice in choices:
+            positions.pop(choice, None)
+        if not positions:
+            del peer.jobs[attempt]
+
+    def step(self, peer):
+        dispatcher, worker = self.dispatcher, peer.worker
+        for attempt, ((record, site), positions) in list(peer.jobs.items()):
+            if len(record.emitted_ids) in positions.values():
+                if worker is site.prefill:
+                    peer.reports.append(partial(dispatcher.prefilled, worker, attempt))
+                elif (source := self.peers.get(site.prefill)) and attempt in source.leases:
+                    source.leases.remove(attempt)
+                    peer.reports.append(partial(dispatcher.handed_off, worker, attempt))
+                else:
+                    continue
+            for choice, position in list(positions.items()):
+                last = position + 1 == record.max_tokens
+                peer.reports.append(partial(self.deliver, worker, attempt, choice, position, last))
+                positions[choice] += 1
+                if last or worker is not site.decode:
+                    self.drop(peer, attempt, [choice])
+            if worker is not site.decode:
+                peer.leases.add(attempt)
+
+    def give_back(self, peer):
+        attempt = self.random.choice(list(peer.jobs))
+        (_, site), positions = peer.jobs[attempt]
+        choices = [self.random.choice(list(positions))] if peer.worker is site.decode and self.coin() else []
+        self.drop(peer, attempt, choices or list(positions))
+        report = partial(self.dispatcher.returned, peer.worker, attempt, choices, preempted=self.coin(), reason="")
+        peer.reports.append(report)
+
+    def coin(self):
+        return self.random.random() < 0.5
+
+    def deliver(self, worker, attempt, choice, position, last):
+        id = attempt.request_id
+        if not self.dispatcher.token(worker, attempt, choice, position, true_token(id, choice, position), last):
+            self.seen["dropped"] += 1
+            return
+        assert id not in self.endings
+        self.received[id, choice].append(true_token(id, choice, position))
+        if position + 1 == self.stop_at[id, choice] and not last:
+            self.dispatcher.stop(attempt, choice)
+
+    def decide(self):
+        decision = self.dispatcher.decide()
+        for cancel in decision.cancels:
+            self.peers[cancel.worker].orders.append(cancel)
+        for start in decision.starts:
+            record, site = start
+            assert record.attempt not in self.attempts
+            self.attempts.add(record.attempt)
+            assert all(self.received[record.attempt.request_id, c] == list(record.emitted_ids) for c in record.choices)
+            assert len(record.choices) == 1 or not record.emitted_ids
+            assert site.prefill.link == site.decode.link
+            assert site.decode.sequences <= site.decode.max_num_seqs
+            self.seen["replayed"] += bool(record.emitted_ids)
+            for worker in dict.fromkeys(site[:2]):
+                self.peers[worker].orders.append(start)
+        for id, error in decision.ends:
+            assert id not in self.endings
+            self.endings[id] = type(error) if error else "ok"
+
+    def act(self, *, calm):
+        moves = [] if calm else [(3, self.submit), (0.3, self.abandon), (0.3, self.join)]
+        for peer in self.peers.values():
+            moves += [(4 * bool(peer.orders), partial(self.take_order, peer))]
+            moves += [(6 * bool(peer.reports), lambda peer=peer: peer.reports.popleft()())]
+            moves += [(2 * bool(peer.jobs), partial(self.step, peer))]
+            if not calm:
+                moves += [(0.1, partial(self.kill, peer)), (0.5 * bool(peer.jobs), partial(self.give_back, peer))]
+        if moves := [move for move in moves if move[0]]:
+            weights, actions = zip(*moves, strict=True)
+            self.random.choices(actions, weights)[0]()
+            self.decide()
+        return bool(moves)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+def test_every_request_ends_once_with_its_own_tokens_and_leaves_nothing(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 100):
+        world = World(seed)
+        world.join("prefill"), world.join("decode")
+        for _ in range(300):
+            world.act(calm=False)
+        assert not all(world.act(calm=True) for _ in range(5000)), f"seed {seed} never comes to rest"
+
+        assert world.endings.keys() == world.records.keys(), seed
+        for (id, choice), tokens in world.received.items():
+            length = min(world.records[id].max_tokens, world.stop_at[id, choice])
+            expected = [true_token(id, choice, position) for position in range(length)]
+            assert tokens == (expected if world.endings[id] == "ok" else expected[: len(tokens)]), seed
+        assert world.dispatcher.queued == 0
+        for worker, peer in world.peers.items():
+            assert (worker.sequences, worker.prompts, worker.promised, peer.leases) == (0, {}, {}, set()), seed
+        seen += world.seen + Counter(world.endings.values())
+    assert seen.keys() == {"ok", "abandoned", NoWorker, AttemptsExhausted, "dropped", "replayed"}
