@@ -38,14 +38,18 @@ async def ask(address: str, question: str, answer: Text) -> None:
     def show(text: str) -> None:
         answer.append(printable(text))
 
-    answer.append("\n" + describe_route(await stream(address, request, show)), style="cyan")
+    last = await stream(address, request, show)
+    answer.rstrip()
+    answer.append("\n" + describe_route(last), style="cyan")
 
 
 async def ask_all(address: str) -> None:
     answers = {question: Text() for question in QUESTIONS}
     panels = Group(*(Panel(answer, title=question, title_align="left") for question, answer in answers.items()))
-    with Live(panels, console=Console(), refresh_per_second=10):
+    console = Console()
+    with Live(panels, console=console, refresh_per_second=10):
         await asyncio.gather(*(ask(address, question, answer) for question, answer in answers.items()))
+    console.line()
 
 
 async def perform(supervisor: Supervisor) -> None:
@@ -60,7 +64,7 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:  # during the download
         sys.exit(130)
-    print("\nBaton has stopped. To keep one running, use `baton up`, and talk to it with `baton chat`.")
+    print("Baton has stopped. To keep one running, use `baton up`, and talk to it with `baton chat`.")
 
 
 if __name__ == "__main__":

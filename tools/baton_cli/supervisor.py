@@ -23,7 +23,7 @@ from baton_cli.terminal import CommandError, printable
 
 T = TypeVar("T")
 
-STOP_TIMEOUT_S = 12
+STOP_TIMEOUT_S = 10
 POLL_S = 0.1
 WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
@@ -118,15 +118,18 @@ class Supervisor:
     def stop(self) -> None:
         for ending in self._endings:
             ending.cancel()
-        for child in self._children:
-            # Before they are ready they have nothing to finish, and loading cannot be interrupted.
-            child.process.send_signal(signal.SIGTERM if self.address else signal.SIGKILL)
-        deadline = time.monotonic() + STOP_TIMEOUT_S
-        for child in self._children:
-            with suppress(subprocess.TimeoutExpired):
-                child.process.wait(max(deadline - time.monotonic(), 0))
-            child.process.kill()
-            child.process.wait()
+        # Before they are ready they have nothing to finish, and loading cannot be interrupted.
+        number = signal.SIGTERM if self.address else signal.SIGKILL
+        # Workers first, or they would report the scheduler as lost.
+        for group in (self._children[1:], self._children[:1]):
+            for child in group:
+                child.process.send_signal(number)
+            deadline = time.monotonic() + STOP_TIMEOUT_S
+            for child in group:
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(max(deadline - time.monotonic(), 0))
+                child.process.kill()
+                child.process.wait()
 
     def _spawn(self, role: str, name: str) -> Child:
         child = Child(role, name)

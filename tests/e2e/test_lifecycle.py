@@ -1,0 +1,114 @@
+"""Starting, failing to start, and stopping."""
+
+import re
+import signal
+import socket
+import threading
+
+import grpc
+import pytest
+
+from tests.support.cluster import DEADLINE_S, Cluster, Process, is_alive, run_baton, wait_for
+from tests.support.hub import Hub
+from tests.support.traffic import answer, seeded
+
+SMALL = ("--device", "cpu", "--kv-cache-tokens", 2**15)
+ONE_WORKER = ("--placement", "colocate", "--prefill", 0)
+
+
+def assert_refused(result, reason):
+    """Besides its logs, the command has written one sentence."""
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("{")]
+    assert result.returncode == 1
+    assert len(lines) == 1, result.stderr
+    assert re.fullmatch(f"error: .*{reason}.*", lines[0])
+    assert "Traceback" not in result.stderr + result.stdout
+
+
+def test_a_wrong_model_name_ends_the_start():
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        result = run_baton("up", "--model", "maker/typo", env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"})
+        hub.shutdown()
+    assert_refused(result, "maker/typo is neither a folder nor a model on the hub; check --model")
+
+
+def test_a_taken_port_ends_the_start(model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(run_baton("up", "--model", model, "--grpc-port", port), f"{port}.*--grpc-port")
+
+
+def test_too_little_memory_ends_the_start_and_is_said_once(model):
+    result = run_baton("up", "--model", model, "--grpc-port", 0, "--device", "cpu", "--kv-cache-tokens", 10**13)
+    assert_refused(result, "lower --kv-cache-tokens")
+
+
+def test_split_placement_needs_both_kinds_of_worker():
+    assert_refused(run_baton("up", "--prefill", 0), "--placement colocate")
+
+
+def started_children(up, count):
+    up.wait_for_output("starting the scheduler")
+    children = up.children()
+    assert len(children) == count
+    return children
+
+
+def test_a_signal_while_loading_stops_everything(model):
+    with Process("up", "--model", model, "--grpc-port", 0, *SMALL) as up:
+        children = started_children(up, 3)
+        assert up.stop(signal.SIGTERM) == 0
+        assert not any(map(is_alive, children))
+
+
+def test_the_death_of_a_child_is_reported_and_ends_the_rest(model):
+    with Process("up", "--model", model, "--grpc-port", 0, *SMALL) as up:
+        children = started_children(up, 3)
+        next(child for child in children if "decode" in child.cmdline()).kill()
+        assert up.process.wait(DEADLINE_S) == 1
+        assert "error: decode-0 was killed" in up.output()
+        assert not any(map(is_alive, children))
+
+
+def test_ctrl_c_fails_open_streams_and_stops_cleanly(model):
+    with Cluster(model, *SMALL) as baton:
+        assert "prefill-0: loading weights" in baton.up.output()
+        children = baton.up.children()
+        stream = baton.stream(prompt="Hello", max_tokens=30_000, ignore_eos=True)
+        next(stream)
+        assert baton.up.stop(signal.SIGINT) == 0
+        with pytest.raises(grpc.RpcError) as failure:
+            list(stream)
+        assert failure.value.code() is grpc.StatusCode.UNAVAILABLE
+        assert not any(map(is_alive, children))
+        assert not re.search('Traceback|without waiting|"error"', baton.up.output())
+
+
+def test_sigkill_leaves_nothing_behind_not_even_a_frozen_worker(model):
+    with Cluster(model, *SMALL, *ONE_WORKER) as baton:
+        children = baton.up.children()
+        assert len(children) == 2
+        next(child for child in children if "decode" in child.cmdline()).suspend()
+        baton.up.stop(signal.SIGKILL)
+        try:
+            wait_for(lambda: not any(map(is_alive, children)), "a child is left", 30)
+        finally:
+            for child in filter(is_alive, children):
+                child.kill()
+
+
+@pytest.mark.parametrize("service", ["scheduler", "prefill"])
+def test_a_lone_service_stops_cleanly_and_is_taken_back(apart, service):
+    """The fixture starts the workers first; this also starts a worker after the scheduler."""
+    request = seeded(f"restart {service}")
+    before = apart.generate(**request)
+    assert apart.processes[service].stop() == 0
+    assert "Traceback" not in apart.processes[service].output()
+    if service != "scheduler":
+        wait_for(lambda: not apart.status().serving, "still serving without a prefill worker")
+    apart.start(service)
+    apart.wait_until_serving()
+    after = apart.generate(**request)
+    assert after.route.transport == "grpc"
+    assert answer(after) == answer(before)
