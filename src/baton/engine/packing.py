@@ -48,21 +48,24 @@ class PackedBatch:
     parcel: Parcel
     single_count: int
     longest_query: int
+    logit_count: int
     has_pending: bool
 
     def open(self, buffer: Tensor) -> Batch:
+        fields = self.parcel.open(buffer)
+        fields["logit_rows"] = fields["logit_rows"][: self.logit_count]
         # A graph captured on short tables is replayed on long ones, so they reach to the buffer's end.
-        fields = self.parcel.open(buffer) | {"block_tables": buffer[self.parcel.start("block_tables") :]}
+        fields["block_tables"] = buffer[self.parcel.start("block_tables") :]
         return Batch(**fields, single_count=self.single_count, longest_query=self.longest_query)
 
 
 def batch_capacity(tokens: int, sequences: int, blocks_per_sequence: int) -> int:
     """The words that the largest batch takes."""
-    return 3 * tokens + (4 + blocks_per_sequence) * sequences + 9 * ALIGNMENT
+    return 4 * tokens + (3 + blocks_per_sequence) * sequences + 9 * ALIGNMENT
 
 
 def pack_batch(chunks: Sequence[Chunk], block_size: int) -> PackedBatch:
-    """Where the fields that a graph reads lie depends only on the numbers of tokens and sequences."""
+    """Where each field starts depends only on the numbers of tokens and sequences, so a graph finds them again."""
     lengths = np.array([len(chunk.token_ids) for chunk in chunks])
     order = np.argsort(lengths > 1, kind="stable")
     token_ids, tables = array("i"), array("i")
@@ -82,6 +85,7 @@ def pack_batch(chunks: Sequence[Chunk], block_size: int) -> PackedBatch:
 
     wanted = np.array([chunk.logit_rows for chunk in chunks])  # in the plan's order, which draws refer to
     ends = query_starts[1:][order.argsort()]
+    logit_rows = np.arange(wanted.sum()) + (ends - wanted.cumsum()).repeat(wanted)
     fields: dict[str, NDArray[Any]] = {
         "token_ids": np.asarray(token_ids),
         "positions": positions,
@@ -89,10 +93,16 @@ def pack_batch(chunks: Sequence[Chunk], block_size: int) -> PackedBatch:
         "query_starts": query_starts,
         "context_lengths": starts + lengths,
         "table_starts": np.array(table_starts),
-        "logit_rows": np.arange(wanted.sum()) + (ends - wanted.cumsum()).repeat(wanted),
+        "logit_rows": np.concatenate([logit_rows, np.zeros(len(token_ids) - len(logit_rows), np.int32)]),
         "block_tables": block_tables,
     }
-    return PackedBatch(Parcel(fields), int((lengths == 1).sum()), int(lengths.max()), fields["token_ids"].min() < 0)
+    return PackedBatch(
+        Parcel(fields),
+        single_count=int((lengths == 1).sum()),
+        longest_query=int(lengths.max()),
+        logit_count=len(logit_rows),
+        has_pending=fields["token_ids"].min() < 0,
+    )
 
 
 @dataclass(frozen=True, slots=True)
