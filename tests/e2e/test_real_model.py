@@ -3,6 +3,7 @@
 import re
 import sys
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -17,7 +18,16 @@ CHATS = [
 PROMPT = "def fibonacci(n):"
 
 
-def test_greedy_fp32_tokens_through_the_split_path_are_those_of_transformers(smollm):
+@pytest.fixture
+def one_thread():
+    """On a busy machine torch's threads spin while they wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_greedy_fp32_tokens_through_the_split_path_are_those_of_transformers(smollm, one_thread):
     flags = ("--device", "cpu", "--dtype", "float32", "--kv-cache-tokens", 1024, "--max-num-batched-tokens", 64)
     with Cluster(NAME, *flags) as baton:
         inputs = [{"prompt": PROMPT}, *({"chat": {"messages": chat}} for chat in CHATS)]

@@ -46,8 +46,8 @@ def test_cold_or_cached_on_both_sides(split):
 @pytest.mark.parametrize("cluster", ["colocated", "tcp"])
 def test_preempted_or_not(split, cluster, request):
     small = request.getfixturevalue(cluster)
-    # All start in a pool of 512 tokens, but no two can end there together.
-    requests = [seeded(f"preemption {i}", 30, 400) for i in range(4)]
+    # Two start in a pool of 512 tokens, but they cannot end there together.
+    requests = [seeded(f"preemption {i}", 190, 120) for i in range(5)]
     squeezed = [call.result() for call in [small.submit(**request) for request in requests]]
     roomy = [call.result() for call in [split.submit(**request) for request in requests]]
     assert max(reply.route.attempts for reply in squeezed) > 1

@@ -129,7 +129,8 @@ def test_a_worker_is_not_given_hashes_made_for_another_block_size():
     assert dispatcher.decide().starts[0].record.block_hashes == ()
 
 
-def test_a_prompt_too_long_for_the_prefill_pool_is_computed_by_the_decode_worker():
-    dispatcher = fleet_of(worker("p", kv_blocks_total=2), decode := worker("d"))
+@pytest.mark.parametrize("limit", [{"kv_blocks_total": 2}, {"max_model_len": 39}])
+def test_a_prompt_too_long_for_the_prefill_worker_is_computed_by_the_decode_worker(limit):
+    dispatcher = fleet_of(worker("p", **limit), decode := worker("d"))
     submit(dispatcher, "a", 32)
     assert dispatcher.decide().starts[0].site[:2] == (decode, decode)

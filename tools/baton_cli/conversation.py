@@ -60,8 +60,8 @@ def describe_route(last: GenerateResponse) -> str:
     if route.transport != "none":
         where += f" -> {route.decode_worker}, {route.kv_bytes / 1e6:.2f} MB of KV over {route.transport}"
     return printable(
-        f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.output_tokens} out, seed {route.seed}\n"
-        f"{where}\n"
+        f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.output_tokens} out, "
+        f"seed {route.seed}\n{where}\n"
         f"queue {route.queue_ms:.0f} ms, prefill {route.prefill_ms:.0f} ms, hand-off {route.handoff_ms:.0f} ms, "
         f"decode {route.decode_ms:.0f} ms"
     )

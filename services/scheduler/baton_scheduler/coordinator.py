@@ -19,7 +19,7 @@ from baton_scheduler.errors import Overloaded, RequestError, ShuttingDown, TooMu
 from baton_scheduler.journal import Journal
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.workers import Worker
-from baton_scheduler.reply import Reply
+from baton_scheduler.reply import Pacer, Reply
 from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.validation import Asked, AskedInput, ServedModel, ValidRequest, tokenize, validate
 
@@ -42,6 +42,7 @@ class Coordinator:
         self._text_threads = text_threads
         self._arrivals = itertools.count()
         self._preparing = 0
+        self._pacer = Pacer()
         self._live: dict[str, _Live] = {}
         self._senders: dict[Worker, Send] = {}
         self._closed = False
@@ -87,7 +88,7 @@ class Coordinator:
             block_hashes=tuple(hashes),
         )
         texts = [ChoiceText(self.model.token_bytes, request.stops) for _ in record.choices]
-        reply = Reply(request.sampling.logprobs or 0)
+        reply = Reply(request.sampling.logprobs or 0, self._pacer)
         self.dispatcher.submit(record, block_size)
         try:
             self._live[journal.request_id] = _Live(journal, texts, reply)

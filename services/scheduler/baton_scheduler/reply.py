@@ -1,7 +1,7 @@
 """What a request has produced and its client has not yet taken."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -11,6 +11,8 @@ from baton_scheduler.errors import RequestError, TooMuchUnread
 # Both count tokens, and each of a token's top logprobs as one more.
 MAX_UNREAD = 2**20
 MAX_PER_UPDATE = 2**14  # keeps a message far below the 4 MiB that gRPC clients accept by default
+
+WAKES_PER_TURN = 8
 
 
 @dataclass(slots=True)
@@ -23,10 +25,33 @@ class Delta:
     finish: Finish | None = None
 
 
+class Pacer:
+    """Wakes a few streams in each turn of the event loop.
+
+    A message costs several times as much as a token. Were all streams woken at once, a busy scheduler would send a
+    message for each token while the reports piled up unread. This way it reads on, and each message carries more.
+    """
+
+    def __init__(self) -> None:
+        self._due: OrderedDict[asyncio.Event, None] = OrderedDict()
+
+    def wake(self, event: asyncio.Event) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._turn)
+        self._due[event] = None
+
+    def _turn(self) -> None:
+        for _ in range(min(len(self._due), WAKES_PER_TURN)):
+            self._due.popitem(last=False)[0].set()
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._turn)
+
+
 class Reply:
     """Filled by reports, which never wait for it. A client that falls behind gets fewer, larger updates."""
 
-    def __init__(self, top_logprobs: int) -> None:
+    def __init__(self, top_logprobs: int, pacer: Pacer) -> None:
+        self._pacer = pacer
         self._unread: deque[tuple[int, str, Token, Finish | None]] = deque()
         self._max_unread = MAX_UNREAD // (1 + top_logprobs)
         self._max_per_update = MAX_PER_UPDATE // (1 + top_logprobs)
@@ -42,7 +67,7 @@ class Reply:
             )
         self._unread.append((choice, text, token, finish))
         if self._streaming:
-            self._changed.set()
+            self._pacer.wake(self._changed)
 
     def end(self, error: RequestError | None) -> None:
         self._ended, self._error = True, error

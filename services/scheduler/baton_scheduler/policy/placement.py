@@ -50,7 +50,8 @@ def choose(need: Need, workers: Collection[Worker], *, split: bool) -> Site | Wa
     if not split:
         return _alone(need, decoders, "colocate: every worker is a replica")
     links = {worker.link for worker in decoders}
-    prefillers = [w for w in workers if w.role == "prefill" and w.link in links and w.capacity > need.known_tokens]
+    prefillers = [w for w in workers if w.role == "prefill" and w.link in links]
+    prefillers = [w for w in prefillers if w.capacity > need.known_tokens and w.max_model_len >= longest]
     if not prefillers:
         return _alone(need, decoders, "split: no prefill worker can hold the prompt")
     if need.tokens_left == 1:

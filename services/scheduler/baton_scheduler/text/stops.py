@@ -9,12 +9,15 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stops)
+        self._initials = frozenset(stop[0] for stop in stops)
         self._held = ""
         self.matched = False
 
     def feed(self, text: str, *, last: bool) -> str:
         """What can be delivered now. Once `matched` is set, the text is over."""
         text = self._held + text
+        if self._initials.isdisjoint(text):
+            return text
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.matched = True
             return text[: min(starts)]

@@ -1,0 +1,57 @@
+# Each target first installs what it needs into .venv. To use an environment of your own instead, name its
+# interpreter: make test-gpu PYTHON=python3
+ifeq ($(origin PYTHON),command line)
+RUNTIME :=
+TOOLS :=
+export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/services/scheduler:$(CURDIR)/services/prefill:$(CURDIR)/services/decode:$(CURDIR)/clients/python:$(CURDIR)/tools$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := .venv/bin/python
+RUNTIME := .venv/runtime-installed
+TOOLS := .venv/tools-installed
+endif
+
+.PHONY: demo test lint test-interop test-gpu kernel-report bench bench-gpu generated
+
+demo: $(RUNTIME)
+	$(PYTHON) -m baton_cli.demo
+
+test: lint
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(TOOLS)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()'
+	$(PYTHON) scripts/generate_stubs.py --check
+	$(PYTHON) scripts/generate_settings_page.py --check
+
+test-interop: $(TOOLS)
+	$(PYTHON) -m pytest -m interop
+
+test-gpu: $(TOOLS)
+	$(PYTHON) -m pytest -m gpu
+
+kernel-report: $(TOOLS)
+	$(PYTHON) scripts/kernel_report.py
+
+bench: $(TOOLS)
+	$(PYTHON) -m benchmarks.cpu_engine
+	$(PYTHON) -m benchmarks.footprint
+
+bench-gpu: $(TOOLS)
+	$(PYTHON) -m benchmarks.gpu_engine
+	$(PYTHON) -m benchmarks.gpu_serving
+
+generated: $(TOOLS)
+	$(PYTHON) scripts/generate_stubs.py
+	$(PYTHON) scripts/generate_settings_page.py
+
+.venv/runtime-installed: pyproject.toml constraints.txt
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable .
+	touch $@
+
+.venv/tools-installed: .venv/runtime-installed
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
