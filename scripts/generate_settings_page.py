@@ -49,7 +49,7 @@ def main() -> None:
     if "--check" not in sys.argv:
         PAGE.write_text(render())
     elif PAGE.read_text() != render():
-        sys.exit("docs/settings.md does not match the flags; run scripts/generate_settings_page.py.")
+        sys.exit("docs/settings.md does not match the flags; run `make generated`.")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def generate() -> dict[Path, str]:
         if protoc.main(["protoc", *arguments]):
             sys.exit("protoc failed")
         for package, (_, folder) in HOMES.items():
-            stubs[folder / "__init__.py"] = f'"""Stubs of {package}, written by `make stubs`."""\n'
+            stubs[folder / "__init__.py"] = f'"""Stubs of {package}, written by `make generated`."""\n'
             for path in Path(scratch, *package.split(".")).glob("*.py*"):
                 stubs[folder / path.name] = rehome(path.read_text())
     return stubs
@@ -54,7 +54,7 @@ def main() -> None:
     orphans = [path for _, folder in HOMES.values() for path in folder.glob("*.py*") if path not in stubs]
     if "--check" in sys.argv and (stale or orphans):
         names = ", ".join(str(path.relative_to(ROOT)) for path in stale + orphans)
-        sys.exit(f"These stubs do not match protos/; run `make stubs`: {names}")
+        sys.exit(f"These stubs do not match protos/; run `make generated`: {names}")
     for path in stale:
         path.parent.mkdir(exist_ok=True)
         path.write_text(stubs[path])

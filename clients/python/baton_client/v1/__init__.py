@@ -1,1 +1,1 @@
-"""Stubs of baton.v1, written by `make stubs`."""
+"""Stubs of baton.v1, written by `make generated`."""
