@@ -1,4 +1,4 @@
-"""The CPU kernel set, in Numba. See docs/cpu-kernels.md."""
+"""The CPU kernel set, in Numba. See docs/cpu.md."""
 
 from baton.kernels.cpu.kernel_set import CpuKernels
 

@@ -26,6 +26,7 @@ class _BFloatType(ir.Type):  # type: ignore[misc]
 
 _I16, _I32, _I64, _F32, _VOID = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.VoidType()
 _FLOATS, _WORDS, _SHORTS, _HALVES = (ir.VectorType(kind, LANES) for kind in (_F32, _I32, _I16, ir.HalfType()))
+_PAIRS = ir.VectorType(_BFloatType(), 2 * LANES)  # made once: llvmlite compares such a type by identity
 _ENTRY = ir.FunctionType(_VOID, [_I64.as_pointer(), _I64])
 
 
@@ -225,8 +226,7 @@ def from_bits(b: Builder, bits: int) -> Value:
 
 def _dot(b: Builder, sums: Value, x: Value, y: Value) -> Value:
     """Adds to each lane the two products of its bf16 pairs."""
-    pairs = ir.VectorType(_BFloatType(), 2 * LANES)
-    return _call(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, b.bitcast(x, pairs), b.bitcast(y, pairs))
+    return _call(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, b.bitcast(x, _PAIRS), b.bitcast(y, _PAIRS))
 
 
 def _add_terms(b: Builder, sums: list[list[Value]], x: Typed, columns: list[Typed]) -> None:
