@@ -53,7 +53,9 @@ class EngineSettings:
         min=0.01,
         max=1.0,
     )
-    threads: int | None = setting(None, "CPU threads of a step. Unset: the worker's share of the cores.", min=1)
+    threads: int | None = setting(
+        None, "CPU threads of a step. Unset: all cores, which the workers of `baton up` divide.", min=1
+    )
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,13 @@ def test_a_cached_prefix_draws_requests_until_the_load_outweighs_it():
     assert [start.site.decode is warm for start in dispatcher.decide().starts] == [True, True, True, False]
 
 
+@pytest.mark.parametrize(("length", "cached"), [(33, 32), (32, 16)])
+def test_the_reason_counts_the_cached_tokens_that_the_worker_will_use(length, cached):
+    dispatcher = fleet_of(worker("d", cached=set(block_hashes(range(64), 16, b""))), split=False)
+    submit(dispatcher, "a", length)
+    assert dispatcher.decide().starts[0].site.reason.endswith(f"d has its first {cached} tokens cached")
+
+
 def test_a_worker_is_not_given_hashes_made_for_another_block_size():
     dispatcher = fleet_of(worker("d", link=LINK._replace(block_size=32)), split=False)
     submit(dispatcher, "a", 100)

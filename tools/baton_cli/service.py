@@ -56,8 +56,7 @@ def run_worker(
     if _is_loopback(settings.host):
         # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    name = settings.worker_id
-    _run(role, logs, observer, lambda stop: serve(role, name, model, engine, settings, stop, observer.progress))
+    _run(role, logs, observer, lambda stop: serve(role, model, engine, settings, stop, observer.progress))
 
 
 def _is_loopback(host: str) -> bool:

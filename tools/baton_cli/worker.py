@@ -4,15 +4,14 @@ import asyncio
 import gc
 import os
 import socket
-import threading
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing
-from typing import Literal, TypeVar
+from typing import Literal
 
 import grpc
 
+from baton.background import on_thread, unless_stopped
 from baton.core.events import News
 from baton.engine.loop import EngineLoop
 from baton.engine.runner import Runner
@@ -31,13 +30,11 @@ from baton.worker.parts import Worker
 from baton_decode.service import DecodeService
 from baton_prefill.service import PrefillService
 
-T = TypeVar("T")
 Role = Literal["prefill", "decode"]
 
 
 async def serve(
     role: Role,
-    worker_id: str | None,
     model: ModelSettings,
     engine: EngineSettings,
     settings: WorkerSettings,
@@ -53,22 +50,14 @@ async def serve(
     async def load_and_work() -> None:
         # Before the load, so that a taken port ends the start at once.
         server, port = open_server(settings.host, settings.worker_port, port_flag="--worker-port")
-        runner, weights = await _on_thread("load", load)
+        runner, weights = await on_thread("load", load)
         # A full collection would otherwise walk all of torch and transformers, between two steps.
         gc.collect()
         gc.freeze()
-        progress("joining the scheduler")
-        await work(runner, introduce(role, worker_id, runner, weights, settings, port), settings, server)
+        progress(f"joining the scheduler at {settings.scheduler_address}")
+        await work(runner, introduce(role, settings.worker_id, runner, weights, settings, port), settings, server)
 
-    working, stopping = asyncio.create_task(load_and_work()), asyncio.create_task(stop.wait())
-    try:
-        await asyncio.wait((working, stopping), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        stopping.cancel()
-        await asyncio.wait((working,))
-    if not working.cancelled():
-        working.result()
+    await unless_stopped(load_and_work(), stop)
 
 
 def introduce(
@@ -115,7 +104,7 @@ async def work(runner: Runner, hello: fleet_pb2.Hello, settings: WorkerSettings,
 
     engine = EngineLoop(runner, publish)
     with closing(open_transport(settings.kv_transport, runner.pool, hello.boot_id, server)) as transport:
-        stepping = _on_thread("engine", engine.run)
+        stepping = on_thread("engine", engine.run)
         try:
             async with asyncio.TaskGroup() as tasks:
                 worker = Worker(
@@ -173,18 +162,3 @@ class _Services:
     def detached(self) -> None:
         self.prefill.drop_all()
         self.decode.drop_all()
-
-
-def _on_thread(name: str, function: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike an executor's, this thread does not hold up the exit: a download or a load cannot be interrupted."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return asyncio.wrap_future(result)

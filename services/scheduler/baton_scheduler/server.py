@@ -1,15 +1,15 @@
 """Puts the scheduler together and runs it."""
 
 import asyncio
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from baton.background import on_thread, unless_stopped
 from baton.rpc.endpoints import join_address, open_server
 from baton.rpc.stubs import fleet_pb2_grpc
 from baton.settings import ModelSettings, SchedulerSettings
@@ -18,7 +18,6 @@ from baton_scheduler.fleet_service import FleetService
 from baton_scheduler.grpc_front import SERVICE, InferenceService
 from baton_scheduler.model import load_model
 from baton_scheduler.policy.dispatcher import Dispatcher
-from baton_scheduler.validation import ServedModel
 
 log = structlog.get_logger()
 
@@ -37,7 +36,7 @@ async def serve(
     )
     text_threads = ThreadPoolExecutor(TEXT_THREADS, "text")
     try:
-        if served := await _load_unless_stopped(model, settings, stop):
+        if served := await unless_stopped(on_thread("load", lambda: load_model(model, settings)), stop):
             dispatcher = Dispatcher(split=settings.placement == "split", max_queued=settings.max_queued_requests)
             coordinator = Coordinator(served, dispatcher, text_threads)
             fleet = await _mount(server, coordinator, settings)
@@ -68,26 +67,3 @@ async def _mount(server: grpc.aio.Server, coordinator: Coordinator, settings: Sc
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     return fleet
-
-
-async def _load_unless_stopped(
-    model: ModelSettings, settings: SchedulerSettings, stop: asyncio.Event
-) -> ServedModel | None:
-    """Loads on a daemon thread: a download cannot be interrupted, and the exit would wait for an executor's."""
-    result: Future[ServedModel] = Future()
-    result.set_running_or_notify_cancel()
-
-    def load() -> None:
-        try:
-            result.set_result(load_model(model, settings))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=load, name="load-model", daemon=True).start()
-    loaded, stopped = asyncio.wrap_future(result), asyncio.create_task(stop.wait())
-    try:
-        await asyncio.wait((loaded, stopped), return_when=asyncio.FIRST_COMPLETED)
-        return loaded.result() if loaded.done() else None
-    finally:
-        loaded.cancel()
-        stopped.cancel()

@@ -78,7 +78,8 @@ def uncached_tokens(worker: Worker, need: Need) -> int:
         return need.known_tokens
     # A name covers all blocks before it, and caches evict from the end of a prefix, so hits come before misses.
     blocks = bisect_left(need.block_hashes, True, key=lambda name: name not in worker.cached)
-    return max(need.known_tokens - blocks * need.block_size, 1)
+    # The last token is always computed, and so is the rest of its block.
+    return need.known_tokens - min(blocks, (need.known_tokens - 1) // need.block_size) * need.block_size
 
 
 def blocks_to_start(worker: Worker, need: Need, choices: int) -> int:
