@@ -19,7 +19,7 @@ class CudaDevice:
         torch.cuda.set_device(target)
         # Not the default stream, which would wait for the transport's copies and make them wait.
         self._stream = torch.cuda.Stream(target)  # type: ignore[no-untyped-call]
-        self._graph_memory = torch.cuda.MemPool()  # one for all graphs: they never run at the same time
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         torch.cuda.set_stream(self._stream)
 
     def launch(self, work: Work) -> None:
@@ -40,10 +40,12 @@ class CudaDevice:
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         forward()  # compiling and cuBLAS's first use cannot be captured
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph_memory.id, capture_error_mode="thread_local")
+        # Graphs never run at the same time, so they share their memory. It can be named only while one of them lives.
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         result = forward()
         graph.capture_end()
+        self._graphs.add(graph)
 
         def replay() -> Tensor:
             graph.replay()
