@@ -54,14 +54,16 @@ def _event() -> torch.cuda.Event:
     return event
 
 
-def seconds_of(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object], repeats: int = 9) -> float:
     """The median time of `work` on the GPU, without the host's time to launch it."""
     work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
         work()
+        graph.capture_end()
     marks = [_event()]
-    for _ in range(9):
+    for _ in range(repeats):
         graph.replay()
         marks.append(_event())
     torch.cuda.synchronize()
@@ -72,9 +74,8 @@ def limits() -> tuple[float, float]:
     """Bytes read and written a second by a large copy, and FLOP/s of a large bf16 matmul."""
     source, target = torch.randn((2, 2**29), device=GPU)
     left, right = torch.randn((2, 8192, 8192), dtype=torch.bfloat16, device=GPU)
-    return 2 * source.nbytes / seconds_of(lambda: target.copy_(source)), 2 * 8192**3 / seconds_of(
-        lambda: left @ right.T
-    )
+    copy_s, matmul_s = seconds_of(lambda: target.copy_(source)), seconds_of(lambda: left @ right.T)
+    return 2 * source.nbytes / copy_s, 2 * 8192**3 / matmul_s
 
 
 def generate(runner: Runner, requests: int, prompt_tokens: int, output_tokens: int) -> list[float]:
