@@ -9,9 +9,11 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -83,6 +85,11 @@ class AbsentDriver:
         return 0
 
 
+def run_engines(shapes: list[Path], gpu: Gpu) -> None:
+    for shape, deterministic in product(shapes, (False, True)):
+        run_engine(shape, CudaKernels(gpu, deterministic=deterministic))
+
+
 def run_engine(shape: Path, kernels: CudaKernels) -> None:
     spec, device, defaults = read_spec(shape), StoragelessDevice(), EngineSettings()
     shapes = weight_shapes(spec)
@@ -99,7 +106,8 @@ def run_engine(shape: Path, kernels: CudaKernels) -> None:
         runner.sample(draws)
 
 
-def compile_for(target: int, shapes: list[Path]) -> list[Compiled]:
+def compile_for(target: int, work: Callable[[Gpu], None]) -> list[Compiled]:
+    """The kernels that `work` launches."""
     triton.runtime.driver.set_active(AbsentDriver(target))
     found, launch = {}, triton.JITFunction.run
 
@@ -108,9 +116,7 @@ def compile_for(target: int, shapes: list[Path]) -> list[Compiled]:
         found[kernel.hash] = kernel
 
     with patch.object(triton.JITFunction, "run", only_compile):
-        for shape in shapes:
-            for deterministic in (False, True):
-                run_engine(shape, CudaKernels(GPUS[target], deterministic=deterministic))
+        work(GPUS[target])
     return [inspect(target, kernel) for kernel in found.values()]
 
 
@@ -133,14 +139,10 @@ def inspect(target: int, kernel: Any) -> Compiled:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", type=int, nargs="+", choices=GPUS, default=list(GPUS))
-    parser.add_argument("--shape", type=Path, nargs="+", default=sorted(SHAPES.iterdir()), help="folders of configs")
-    arguments = parser.parse_args()
-    os.environ.pop("TRITON_INTERPRET", None)
-    with ProcessPoolExecutor(min(len(arguments.target), os.cpu_count() or 1), get_context("spawn")) as pool:
-        jobs = [pool.submit(compile_for, target, arguments.shape) for target in arguments.target]
+def report(targets: list[int], work: Callable[[Gpu], None]) -> None:
+    """Exits if any kernel has a fault."""
+    with ProcessPoolExecutor(min(len(targets), os.cpu_count() or 1), get_context("spawn")) as pool:
+        jobs = [pool.submit(compile_for, target, work) for target in targets]
         kernels = sorted({kernel for job in jobs for kernel in job.result()})
 
     print(f"{'target':7}{'kernel':19}{'variant':48}{'registers':>10}{'spilled':>9}{'shared':>8}  tensor cores")
@@ -151,6 +153,15 @@ def main() -> None:
     if faulty := sum(any(each.faults()) for each in kernels):
         sys.exit(f"{faulty} of {len(kernels)} kernels have faults")
     print(f"{len(kernels)} kernels, no faults")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", type=int, nargs="+", choices=GPUS, default=list(GPUS))
+    parser.add_argument("--shape", type=Path, nargs="+", default=sorted(SHAPES.iterdir()), help="folders of configs")
+    arguments = parser.parse_args()
+    os.environ.pop("TRITON_INTERPRET", None)
+    report(arguments.target, partial(run_engines, arguments.shape))
 
 
 if __name__ == "__main__":

@@ -116,7 +116,8 @@ class Runner:
 
         def forward() -> Tensor:
             with self._decoder.kernels.step(self.threads):
-                return self._decoder.forward(batch, self.pool)
+                hidden: Tensor = self._decoder.forward(batch, self.pool)
+            return hidden
 
         self._graphs[size] = self._device.capture(forward)
 

@@ -1,5 +1,8 @@
 """The Triton kernels of the forward pass against the reference set."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
@@ -60,6 +63,13 @@ def test_a_long_context_is_split_among_programs(fast, device, dtype, spans, wind
     assert_matches(attend(fast, queries, chunks, pool, window), attend(reference, queries, chunks, pool, window))
 
 
+@pytest.fixture
+def rows_treated_alike(monkeypatch):
+    """As by tensor cores. The interpreter multiplies with BLAS, which on some CPUs sums each row in its own order."""
+    monkeypatch.setattr(np, "matmul", partial(np.einsum, "ik,kj->ij"))
+
+
+@pytest.mark.usefixtures("rows_treated_alike")
 @pytest.mark.parametrize("window", [None, 70])
 def test_exact_attention_has_the_same_bits_whole_chunked_and_token_by_token(exact, device, dtype, window):
     [whole], queries, pool = attention_case(device, dtype, [(0, 150)], kv_heads=1)

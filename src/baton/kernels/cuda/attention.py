@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from baton.kernels.cuda.chaining import await_predecessor, chained
 from baton.kernels.cuda.tiles import AttentionTile
 from baton.kernels.interface import Batch
 
@@ -63,6 +64,7 @@ def _empty_state(ROWS: constexpr, HEAD: constexpr) -> "State":
     return tl.full([ROWS], NOTHING_YET, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, HEAD], tl.float32)
 
 
+@chained
 @triton.jit(do_not_specialize=["layer", "first", "count"])
 def _prefill_attention(
     out_ptr: tensor, q_ptr: tensor, pool: tensor, query_starts: tensor, context_lengths: tensor, table_starts: tensor,
@@ -71,6 +73,7 @@ def _prefill_attention(
     KEYS: constexpr, MASK_ALL: constexpr,
 ) -> None:  # fmt: skip
     """Serves the sequences in [first, count). Key tiles start at absolute positions, whatever the chunk."""
+    await_predecessor()
     TOKENS: constexpr = ROWS // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     # Sequence s owns the tiles from query_starts[s] // TOKENS + s on. Late tiles are the slow ones, so they go first.
@@ -138,6 +141,7 @@ def _plan_split(
         tl.store(firsts + 1 + sequences, ends, sequences < count)
 
 
+@chained
 @triton.jit(do_not_specialize=["layer"])
 def _decode_attention(
     out_ptr: tensor, partials: tensor, q_ptr: tensor, pool: tensor, owners: tensor, firsts: tensor,
@@ -146,6 +150,7 @@ def _decode_attention(
     ROWS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """Serves one part of a one-token sequence. Such sequences come first, so the token's row is the sequence's."""
+    await_predecessor()
     kv_head, part = tl.program_id(0), tl.program_id(1)
     sequence = tl.load(owners + part)
     if sequence < 0:
@@ -164,21 +169,9 @@ def _decode_attention(
     pages = pool + (kv_head * LAYERS + layer) * (2 * BLOCK * HEAD)
     stride: constexpr = KV_HEADS * LAYERS * 2 * BLOCK * HEAD
     positions = tl.zeros([ROWS], tl.int32) + (length - 1)
+    state = _empty_state(ROWS, HEAD)
     top, total, out = _accumulate(
-        _empty_state(ROWS, HEAD),
-        q,
-        positions,
-        pages,
-        table,
-        begin,
-        end,
-        length,
-        window,
-        stride,
-        BLOCK,
-        HEAD,
-        KEYS,
-        True,
+        state, q, positions, pages, table, begin, end, length, window, stride, BLOCK, HEAD, KEYS, True
     )
     out /= total[:, None]
     if parts == 1:
@@ -189,11 +182,13 @@ def _decode_attention(
         tl.store(partial + HEAD, top + tl.log2(total), real)
 
 
+@chained
 @triton.jit
 def _merge_parts(
     out_ptr: tensor, partials: tensor, firsts: tensor, HEADS: constexpr, HEAD: constexpr, PARTS: constexpr
 ) -> None:
     """Averages the parts' results, each weighted by its share of the softmax's sum."""
+    await_predecessor()
     sequence = tl.program_id(0)
     first, beyond = tl.load(firsts + sequence), tl.load(firsts + sequence + 1)
     if beyond - first == 1:

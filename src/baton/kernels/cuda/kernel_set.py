@@ -36,8 +36,8 @@ class CudaKernels:
         found = torch.cuda.get_device_properties(device)
         if found.major < 8:
             raise StartError(f"{found.name} is too old; use a GPU of compute capability 8.0 or later, or --device cpu.")
-        gpu = tiles.Gpu(found.multi_processor_count, found.shared_memory_per_block_optin)
-        return cls(gpu, deterministic=deterministic)
+        shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]  # missing from torch's stubs
+        return cls(tiles.Gpu(found.multi_processor_count, shared_bytes), deterministic=deterministic)
 
     add_norm = staticmethod(rowwise.add_norm)
     rope_store = staticmethod(rowwise.rope_store)

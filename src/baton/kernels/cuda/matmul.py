@@ -6,17 +6,20 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from baton.kernels.cuda.chaining import await_predecessor, chained
 from baton.kernels.cuda.tiles import MatmulTile
 
 BAND = constexpr(8)  # row tiles that go through the columns together, so that they share weights in the L2 cache
 
 
+@chained
 @triton.jit(do_not_specialize=["height"])
 def _matmul(
     out: tensor, x: tensor, weight: tensor, bias: tensor, height: tensor, WIDTH: constexpr, INNER: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr,
 ) -> None:  # fmt: skip
     """One program sums each output from first term to last."""
+    await_predecessor()
     per_band = BAND * tl.cdiv(WIDTH, COLUMNS)
     band_start, within = tl.program_id(0) // per_band * BAND, tl.program_id(0) % per_band
     band_height = tl.minimum(tl.cdiv(height, ROWS) - band_start, BAND)

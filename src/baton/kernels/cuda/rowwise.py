@@ -6,13 +6,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from baton.kernels.cuda.chaining import await_predecessor, chained
 from baton.kernels.interface import Batch, HeadNorms, Rope
 
 
+@chained
 @triton.jit
 def _add_norm(
     out: tensor, residual: tensor, update: tensor, weight: tensor, eps: tensor, WIDTH: constexpr, PADDED: constexpr
 ) -> None:
+    await_predecessor()
     columns = tl.arange(0, PADDED)
     at, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     gain = tl.load(weight + columns, real).to(tl.float32)
@@ -45,12 +48,14 @@ def _rotated(
     return first * cos - second * sin, second * cos + first * sin
 
 
+@chained
 @triton.jit(do_not_specialize=["layer"])
 def _rope_store(
     qkv: tensor, pool: tensor, positions: tensor, slots: tensor, cos_table: tensor, sin_table: tensor,
     query_norm: tensor, key_norm: tensor, eps: tensor, layer: tensor, KV_HEADS: constexpr, GROUP: constexpr,
     PADDED_GROUP: constexpr, LAYERS: constexpr, BLOCK: constexpr, HEAD: constexpr,
 ) -> None:  # fmt: skip
+    await_predecessor()
     HALF: constexpr = HEAD // 2
     token, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     row = qkv + token.to(tl.int64) * ((GROUP + 2) * KV_HEADS * HEAD)
@@ -86,8 +91,10 @@ def rope_store(qkv: Tensor, batch: Batch, pool: Tensor, layer: int, rope: Rope, 
     return qkv[:, : kv_heads * group * head_size]
 
 
+@chained
 @triton.jit
 def _silu_multiply(out: tensor, gate_up: tensor, WIDTH: constexpr, TILE: constexpr) -> None:
+    await_predecessor()
     TILES: constexpr = (WIDTH + TILE - 1) // TILE
     row = (tl.program_id(0) // TILES).to(tl.int64)
     columns = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)

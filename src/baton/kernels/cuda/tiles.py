@@ -59,5 +59,5 @@ def matmul_tile(gpu: Gpu, rows: int, columns: int, element_bytes: int) -> Matmul
     if rows <= 64:
         return MatmulTile(64, 32, 256, 4, 4) if columns <= 32 * gpu.processors else MatmulTile(64, 64, 128, 4, 4)
     if rows <= 256:
-        return MatmulTile(64, 128, 128, 4, 4) if columns <= 64 * gpu.processors else MatmulTile(128, 128, 64, 4, 4)
+        return MatmulTile(64, 128, 128, 4, 4) if columns <= 64 * gpu.processors else MatmulTile(128, 128, 64, 8, 5)
     return MatmulTile(128, 256, 64, 8, 3)
