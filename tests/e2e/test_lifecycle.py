@@ -112,3 +112,18 @@ def test_a_lone_service_stops_cleanly_and_is_taken_back(apart, service):
     after = apart.generate(**request)
     assert after.route.transport == "grpc"
     assert answer(after) == answer(before)
+
+
+def test_a_stream_goes_on_unchanged_when_its_decode_worker_is_killed(apart):
+    decoders = [apart.processes["decode"], apart.start("decode")]
+    decoders[1].wait_for_output("attached")
+    apart.wait_until_idle()
+    request = seeded("killed", 100, 3000)
+    stream = apart.stream(**request)
+    [busy] = wait_for(lambda: [w.pid for w in apart.status().workers if w.role == "decode" and w.running], "no start")
+    next(decoder.process for decoder in decoders if decoder.process.pid == busy).kill()
+    parts = list(stream)
+    assert parts[-1].route.attempts == 2
+    entries = [entry for part in parts for choice in part.choices for entry in choice.logprobs]
+    assert entries == list(apart.generate(**request).choices[0].logprobs)
+    apart.wait_until_idle()

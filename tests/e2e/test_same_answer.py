@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.cluster import wait_for
 from tests.support.traffic import answer, crowd, seeded
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2  # KV heads, layers, K and V, tokens, head size, bf16
@@ -47,10 +48,15 @@ def test_cold_or_cached_on_both_sides(split):
 def test_preempted_or_not(split, cluster, request):
     small = request.getfixturevalue(cluster)
     # Two start in a pool of 512 tokens, but they cannot end there together.
-    requests = [seeded(f"preemption {i}", 190, 120) for i in range(5)]
-    squeezed = [call.result() for call in [small.submit(**request) for request in requests]]
+    requests = [seeded(f"preemption {i}", 190, 200) for i in range(5)]
+
+    def replies_with_a_preemption():
+        """On a busy machine the requests may happen not to meet."""
+        replies = [call.result() for call in [small.submit(**request) for request in requests]]
+        return any(reply.route.attempts > 1 for reply in replies) and replies
+
+    squeezed = wait_for(replies_with_a_preemption, "no request was preempted")
     roomy = [call.result() for call in [split.submit(**request) for request in requests]]
-    assert max(reply.route.attempts for reply in squeezed) > 1
     assert max(reply.route.attempts for reply in roomy) == 1
     assert [answer(reply) for reply in squeezed] == [answer(reply) for reply in roomy]
     small.wait_until_idle()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from baton_client.v1.inference_pb2 import FINISH_REASON_STOP
 from tests.support.cluster import wait_for
 from tests.support.traffic import answer, crowd, seeded
 
@@ -57,10 +58,19 @@ def test_after_a_mix_of_finishing_and_cancelling_no_block_is_held(split, cluster
 
 
 def test_every_worker_of_several_gets_work(tcp):
-    calls = [tcp.submit(**seeded(f"spread {i}", 100, 10)) for i in range(12)]
+    calls = [tcp.submit(**seeded(f"spread {i}", 100, 100)) for i in range(12)]
     routes = [call.result().route for call in calls]
     assert {route.prefill_worker for route in routes} == {"prefill-0", "prefill-1"}
     assert {route.decode_worker for route in routes} == {"decode-0", "decode-1"}
+
+
+def test_a_stop_string_ends_the_text_before_it(split):
+    request = seeded("stop string")
+    text = split.generate(**request).choices[0].text
+    stop = text[len(text) // 2 :][:12]  # longer than most tokens
+    [choice] = split.generate(**request, stop=[stop]).choices
+    assert (choice.text, choice.finish_reason) == (text[: text.index(stop)], FINISH_REASON_STOP)
+    split.wait_until_idle()
 
 
 def test_a_request_that_ends_at_its_first_token_is_finished_by_the_prefill_worker(split):

@@ -7,9 +7,14 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 
+def attributes(owner):
+    return {pair.key: pair.value.ListFields()[0][1] for pair in owner.attributes}
+
+
 class Collector(trace_service_pb2_grpc.TraceServiceServicer, AbstractContextManager):
     def __init__(self):
         self.received = []  # of (service name, span)
+        self.resources = []
         self._server = grpc.server(ThreadPoolExecutor(2))
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._server)
         port = self._server.add_insecure_port("127.0.0.1:0")
@@ -18,7 +23,8 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer, AbstractContextMana
 
     def Export(self, request, context):
         for batch in request.resource_spans:
-            service = next(item.value.string_value for item in batch.resource.attributes if item.key == "service.name")
+            self.resources.append(attributes(batch.resource))
+            service = attributes(batch.resource)["service.name"]
             self.received += [(service, span) for scope in batch.scope_spans for span in scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
 
