@@ -64,5 +64,10 @@ def test_a_port_is_never_shared(host):
     asyncio.run(main())
 
 
+def test_a_malformed_host_ends_the_start():
+    with pytest.raises(StartError, match="--host"):
+        open_server("127.0..1", 0, port_flag="--port")
+
+
 def test_an_ipv6_address_gets_brackets():
     assert [join_address(host, 1) for host in ("::1", "[::1]", "localhost")] == ["[::1]:1", "[::1]:1", "localhost:1"]

@@ -53,6 +53,8 @@ def open_server(
     address = join_address(host, port)
     try:
         _try_binding(host, port)
+    except UnicodeError:
+        raise StartError(f"{host!r} is not a host name: give --host an address of this machine.") from None
     except OSError as error:
         remedy = {
             errno.EADDRINUSE: f"stop what is using that port, or choose another with {port_flag}",
