@@ -1,7 +1,9 @@
 """`make demo`: starts Baton, streams several answers at once, shows how each was served, and stops."""
 
 import asyncio
+import os
 import sys
+from pathlib import Path
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -64,7 +66,8 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:  # during the download
         sys.exit(130)
-    print("Baton has stopped. To keep one running, use `baton up`, and talk to it with `baton chat`.")
+    baton = os.path.relpath(Path(sys.executable).with_name("baton"))  # `make demo` puts nothing on the PATH
+    print(f"Baton has stopped. To keep one running, use `{baton} up`, and talk to it with `{baton} chat`.")
 
 
 if __name__ == "__main__":
