@@ -76,13 +76,14 @@ def test_ctrl_c_fails_open_streams_and_stops_cleanly(model):
         assert "prefill-0: loading weights" in baton.up.output()
         children = baton.up.children()
         stream = baton.stream(prompt="Hello", max_tokens=30_000, ignore_eos=True)
-        next(stream)
+        next(stream), next(stream)  # by the second token, the workers are connected to each other
         assert baton.up.stop(signal.SIGINT) == 0
         with pytest.raises(grpc.RpcError) as failure:
             list(stream)
         assert failure.value.code() is grpc.StatusCode.UNAVAILABLE
         assert not any(map(is_alive, children))
-        assert not re.search('Traceback|without waiting|"error"', baton.up.output())
+        assert not re.search('without waiting|"error"', baton.up.output())
+        assert all(line.startswith(("{", "[")) for line in baton.up.output().splitlines())  # logs and progress
 
 
 def test_sigkill_leaves_nothing_behind_not_even_a_frozen_worker(model):

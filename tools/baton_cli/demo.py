@@ -10,11 +10,10 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from baton.errors import StartError
 from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, RequestSettings, SchedulerSettings
 from baton_cli.conversation import describe_route, request_for, stream
 from baton_cli.supervisor import Deployment, Supervisor, supervise
-from baton_cli.terminal import CommandError, print_error, printable
+from baton_cli.terminal import as_command, printable
 from baton_client.v1.inference_pb2 import Chat, ChatMessage
 
 QUESTIONS = (
@@ -59,13 +58,8 @@ async def perform(supervisor: Supervisor) -> None:
 
 
 def main() -> None:
-    try:
+    with as_command():
         supervise(DEPLOYMENT, perform)
-    except (StartError, CommandError) as error:
-        print_error(str(error))
-        sys.exit(1)
-    except KeyboardInterrupt:  # during the download
-        sys.exit(130)
     baton = os.path.relpath(Path(sys.executable).with_name("baton"))  # `make demo` puts nothing on the PATH
     print(f"Baton has stopped. To keep one running, use `{baton} up`, and talk to it with `{baton} chat`.")
 

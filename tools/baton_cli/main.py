@@ -1,11 +1,9 @@
 """The `baton` command. Each subcommand imports what it needs, so that none waits for another's libraries."""
 
-import sys
 from typing import Annotated, Literal
 
 import typer
 
-from baton.errors import StartError
 from baton.settings import (
     EngineSettings,
     FleetSettings,
@@ -16,7 +14,7 @@ from baton.settings import (
     WorkerSettings,
 )
 from baton_cli.flags import One, with_flags
-from baton_cli.terminal import CommandError, print_error
+from baton_cli.terminal import as_command
 
 Address = Annotated[str, One(WorkerSettings)]
 
@@ -110,8 +108,5 @@ def status(
 
 
 def main() -> None:
-    try:
+    with as_command():
         app(prog_name="baton")
-    except (StartError, CommandError) as error:
-        print_error(str(error))
-        sys.exit(1)
