@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
-    """A field whose flag is its name with dashes. `limits` are `min` and `max`."""
+    """A field whose flag is its name with dashes. `limits` are `min`, `max` and `is_address`."""
     return field(default=default, metadata={"help": help, **limits})
 
 
@@ -63,7 +63,7 @@ class WorkerSettings:
     """How a worker reaches the scheduler and its peers."""
 
     worker_id: str | None = setting(None, "The worker's name in routes, logs and the status. Unset: one is made up.")
-    scheduler_address: str = setting("127.0.0.1:50051", "The scheduler's gRPC address.")
+    scheduler_address: str = setting("127.0.0.1:50051", "The scheduler's gRPC address, as host:port.", is_address=True)
     host: str = setting("127.0.0.1", "The address to listen on.")
     worker_port: int = setting(
         0, "The port at which other workers reach this one; 0 takes a free one.", min=0, max=65535

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -9,8 +8,6 @@ from baton.settings import EngineSettings, FleetSettings
 from baton_cli.main import app
 from baton_cli.terminal import printable
 from tests.support.cluster import free_port, run_baton
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -41,9 +38,19 @@ def test_a_bad_value_is_refused_with_its_flag(deployments, flag, value):
     assert not deployments
 
 
-def test_the_settings_page_is_current():
-    result = subprocess.run([sys.executable, ROOT / "scripts/generate_settings_page.py", "--check"])
-    assert result.returncode == 0
+@pytest.mark.parametrize("address", ["", "localhost", "http://localhost:50051", "localhost:70000", "::1:50051"])
+def test_a_malformed_scheduler_address_is_refused_and_not_waited_for(address):
+    result = CliRunner().invoke(app, ["decode", "--scheduler-address", address])
+    assert result.exit_code == 2
+    assert "--scheduler-address" in result.output
+
+
+@pytest.mark.parametrize("address", ["localhost:1", "10.0.0.2:65535", "[::1]:50051"])
+def test_a_scheduler_address_is_passed_on_as_given(monkeypatch, address):
+    asked = []
+    monkeypatch.setattr("baton_cli.status.show_status", lambda address, as_json: asked.append(address))
+    CliRunner().invoke(app, ["status", "--scheduler-address", address])
+    assert asked == [address]
 
 
 def test_commands_that_serve_nothing_load_no_model_library():

@@ -1,10 +1,13 @@
 """`baton generate`, `chat` and `status` against a running Baton."""
 
 import json
+import os
+import pty
 import re
+import signal
 
 from baton_cli.terminal import printable
-from tests.support.cluster import run_baton
+from tests.support.cluster import DEADLINE_S, Process, run_baton
 
 OPTIONS = {"max_tokens": 12, "sampling": {"seed": 5}}
 FLAGS = ("--max-tokens", 12, "--seed", 5)
@@ -32,6 +35,23 @@ def test_chat_sends_the_conversation_so_far(split):
         messages.append({"role": "assistant", "content": text})
         expected += printable(text) + "\n"
     assert result.stdout == expected
+
+
+def test_on_a_terminal_ctrl_c_stops_an_answer_and_the_chat_goes_on(split):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, as would its children
+    keyboard, terminal = pty.openpty()
+    flags = ("--max-tokens", 30_000, "--temperature", 0, "--scheduler-address", split.address)
+    with Process("chat", *flags, stdin=terminal) as chat:
+        os.write(keyboard, b"Hello\n")
+        chat.wait_for_output(r"> \s*\S")
+        chat.process.send_signal(signal.SIGINT)
+        chat.wait_for_output(r"\n> $")
+        os.write(keyboard, b"\x04")  # Ctrl-D
+        assert chat.process.wait(DEADLINE_S) == 0
+        assert "tokens in" not in chat.output()  # the answer had not ended
+    os.close(keyboard)
+    os.close(terminal)
+    split.wait_until_idle()
 
 
 def test_status_lists_the_workers(split):

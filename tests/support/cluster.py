@@ -68,14 +68,14 @@ def run_baton(*arguments, stdin="", env=None):
 class Process(contextlib.AbstractContextManager):
     """A `baton` command that keeps running. Its stdout and stderr are gathered in one file."""
 
-    def __init__(self, *arguments, env=None, program=BATON, cwd=None):
+    def __init__(self, *arguments, env=None, program=BATON, cwd=None, stdin=subprocess.DEVNULL):
         descriptor, name = tempfile.mkstemp(prefix="baton-", suffix=".log")
         os.close(descriptor)
         self._path = Path(name)
         with self._path.open("ab") as file:
             self.process = subprocess.Popen(
                 [*program, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=file,
                 stderr=file,
                 env=environment(env),

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -53,11 +54,19 @@ def _parameter(settings: type[Any], name: str) -> inspect.Parameter:
         help=field.metadata["help"],
         min=field.metadata.get("min"),
         max=field.metadata.get("max"),
-        callback=_refuse_nan,
+        callback=_check_address if field.metadata.get("is_address") else _refuse_nan,
         show_default=field.default is not None,
         rich_help_panel=settings.__name__.removesuffix("Settings"),
     )
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=field.type)
+
+
+def _check_address(value: str) -> str:
+    """gRPC takes any text for a host's name, and a worker would wait for that host for ever."""
+    match = re.fullmatch(r"(\[\S+\]|[^\s:/]+):([0-9]{1,5})", value)
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise typer.BadParameter(f"{value!r} is not host:port, such as 127.0.0.1:50051.")
+    return value
 
 
 def _refuse_nan(value: Any) -> Any:
