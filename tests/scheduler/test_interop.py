@@ -40,4 +40,4 @@ def test_grpcurl_calls_the_server_through_reflection(scheduler):
         result = pool.submit(call, "baton.v1.InferenceService/GenerateStream", {"prompt": "hello", "max_tokens": 1})
         worker.answer([5 + ord("a")])  # the small tokenizer's bytes start at id 5
     (choice,) = json.loads(result.result().stdout)["choices"]
-    assert (choice["text"], choice["finishReason"]) == ("a", "FINISH_REASON_LENGTH")
+    assert (choice["text"], choice["finish_reason"]) == ("a", "FINISH_REASON_LENGTH")
