@@ -1,6 +1,6 @@
 """The engine on one core, beside that core's limits as measured in the same run.
 
-    python benchmarks/cpu_engine.py
+    python -m benchmarks.cpu_engine
 
 A step is timed from its plan to its sampled tokens. Everything is timed in turns, and the best round counts, for the
 limits as for the engine. The exit status is 1 if a target is missed.
@@ -28,7 +28,7 @@ from baton.kernels.cpu import target
 from baton.kernels.cpu.compiler import operand_type
 from baton.kernels.cpu.language import BF16
 from baton.kernels.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
-from baton.kernels.cpu.vector import fma, load, local_longs, prefetch, splat, tile, total
+from baton.kernels.cpu.vector import fma, load, local_longs, prefetch, prefetch_once, splat, tile, total
 from baton.models.source import fetch
 from baton.models.spec import ModelSpec
 from baton.models.weights import weight_shapes
@@ -60,6 +60,15 @@ def read_one_stream(data, count):
     for i in range(0, count, 2 * LANES):
         prefetch(data + (i + 1024))
         prefetch(data + (i + 1024 + LANES))
+        even, odd = even + load(data + i), odd + load(data + (i + LANES))
+    return total(even + odd)
+
+
+def read_one_stream_past_the_caches(data, count):
+    even = odd = splat(0)
+    for i in range(0, count, 2 * LANES):
+        prefetch_once(data + (i + 2048))
+        prefetch_once(data + (i + 2048 + LANES))
         even, odd = even + load(data + i), odd + load(data + (i + LANES))
     return total(even + odd)
 
@@ -113,12 +122,14 @@ def huge_pages(size: int, dtype) -> np.ndarray:
 
 def ways_to_read(size: int) -> dict[str, Work]:
     data = huge_pages(size // 256 * 256, np.float32)
-    return {
-        "torch.sum": torch.from_numpy(data).sum,
-        "one prefetched stream": partial(native(read_one_stream, types.float32), data, len(data)),
-        "four streams": partial(native(read_four_streams, types.float32), data, len(data)),
-        "four prefetched streams": partial(native(read_four_prefetched_streams, types.float32), data, len(data)),
+    loops = {
+        "one prefetched stream": read_one_stream,
+        "one stream, past the caches": read_one_stream_past_the_caches,
+        "four streams": read_four_streams,
+        "four prefetched streams": read_four_prefetched_streams,
     }
+    ways = {name: partial(native(loop, types.float32), data, len(data)) for name, loop in loops.items()}
+    return {"torch.sum": torch.from_numpy(data).sum} | ways
 
 
 def ways_to_multiply(spec: ModelSpec) -> dict[str, tuple[Work, int]]:
@@ -208,7 +219,8 @@ def main() -> int:
 
     print(f"Decode steps after {CONTEXT} tokens")
     for rows in DECODE_ROWS:
-        print(f"  {rows:4} rows  {1e3 * best['step', rows]:8.1f} ms {best['step', rows] / read_time:6.2f}× the best read")
+        seconds = best["step", rows]
+        print(f"  {rows:4} rows  {1e3 * seconds:8.1f} ms {seconds / read_time:6.2f}× the best read")
     print(f"Prefill, in chunks of {runner.limits.max_num_batched_tokens}")
     shares = {}
     for length in PROMPTS:

@@ -1,5 +1,7 @@
 """What the decoder and the sampler need from a device."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -125,3 +127,11 @@ class Kernels(Protocol[Packed]):
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
         """Leaves `logits` as they are."""
+
+
+class Remembering(ABC):
+    """A kernel set that can repeat a forward pass without its Python, as a GPU does with the runner's graphs."""
+
+    @abstractmethod
+    def remember(self, forward: Callable[[Batch, Tensor], Activation], batch: Batch, pool: Tensor) -> Activation:
+        """`forward(batch, pool)`, which must do nothing but call kernels and must not read what the tensors hold."""

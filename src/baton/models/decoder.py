@@ -5,7 +5,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from baton.kernels.interface import Activation, Batch, HeadNorms, Kernels, Packed, Rope
+from baton.kernels.interface import Activation, Batch, HeadNorms, Kernels, Packed, Remembering, Rope
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Decoder(Generic[Packed]):
 
     def forward(self, batch: Batch, pool: Tensor) -> Activation:
         """Stores the batch's KV in the pool and returns the final hidden states, [tokens, hidden]."""
+        if isinstance(self.kernels, Remembering):
+            return self.kernels.remember(self._forward, batch, pool)
+        return self._forward(batch, pool)
+
+    def _forward(self, batch: Batch, pool: Tensor) -> Activation:
         k = self.kernels
         residual = k.embed(self.embedding, batch.token_ids)  # [tokens, hidden]
         update = None

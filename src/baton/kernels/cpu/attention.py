@@ -29,15 +29,32 @@ TASK_ROWS = 48  # rows that share one reading of the context
 _SPAN = 256  # positions whose scores stay in the first-level cache
 _LOWEST = -3e38  # finite, so that a row that has seen nothing yet subtracts no infinities
 
+# A row's state is a vector of its highest score so far, a vector of its total weight in each lane, and its weighted
+# sums of values. One more vector follows, which a tile writes when the head has an odd number of them.
+_WEIGHT, _SUMS = LANES, 2 * LANES
+
+
+@inline
+def _begin_row(query: Floats, operand: Operands, state: Floats, head_size: int) -> None:
+    for i in range(0, head_size, LANES):
+        store(operand + i * TILE_ROWS, load(query + i))
+    store(state, _LOWEST)
+    for i in range(_WEIGHT, _SUMS + head_size + LANES, LANES):
+        store(state + i, 0)
+
+
+@inline
+def _end_row(state: Floats, out: Operands, head_size: int) -> None:
+    weight = splat(total(load(state + _WEIGHT)))
+    for i in range(0, head_size, LANES):
+        store(out + i * TILE_ROWS, load(state + (_SUMS + i)) / weight)
+
 
 @inline
 def _weigh(
     scores: Floats, count: int, start: int, stop: int, scale: float, out: Operands, state: Floats, size: int
 ) -> None:
-    """Takes one row through one span, of whose `count` scores it sees those from `start` up to `stop`.
-
-    `state` is the row's highest score, its total weight in each lane, and then `size` weighted sums of values.
-    """
+    """Takes one row through one span, of whose `count` scores it sees those from `start` up to `stop`."""
     old = load(state)
     peak = old
     for i in range(0, count, LANES):
@@ -47,14 +64,14 @@ def _weigh(
     peak = splat(largest(peak))
     store(state, peak)
     decay = exp((old - peak) * scale)
-    for i in range(LANES, 2 * LANES + size, LANES):
+    for i in range(_WEIGHT, _SUMS + size, LANES):
         store(state + i, load(state + i) * decay)
-    weight = load(state + LANES)
+    weight = load(state + _WEIGHT)
     for i in range(0, count, LANES):
         share = exp((load(scores + i) - peak) * scale)
         store(out + i * TILE_ROWS, share)
         weight = weight + share
-    store(state + LANES, weight)
+    store(state + _WEIGHT, weight)
 
 
 @inline
@@ -95,7 +112,7 @@ def attend(
     sequence, pool = min(piece, singles), pool + head * head_stride
     pair, scale, width = interleave(pool), 1 / math.sqrt(head_size), query_heads * head_size
 
-    most_rows, state_size = (end - first) * group, 3 * LANES + head_size  # a vector more, for a tile's second
+    most_rows, state_size = (end - first) * group, _SUMS + head_size + LANES
     states, packed = local(queries, most_rows * state_size), local(out, (most_rows + TILE_ROWS) * head_size)
     scores, shares = local(queries, TILE_ROWS * _SPAN), local(out, TILE_ROWS * _SPAN)
     zeros, last_values = local(queries, TILE_COLUMNS), local(pool, LANES * head_size)
@@ -112,13 +129,11 @@ def attend(
         rows, position = count * group, positions[first]
         for row in range(rows):
             query = queries + ((first + row // group) * width + (head * group + row % group) * head_size)
-            for i in range(0, head_size, LANES):
-                store(operand_row(packed, row, head_size) + i * TILE_ROWS, load(query + i))
-            for i in range(0, state_size, LANES):
-                store(states + (row * state_size + i), 0.0 if i else _LOWEST)
+            _begin_row(query, operand_row(packed, row, head_size), states + row * state_size, head_size)
 
         oldest, length = max(position + 1 - window, 0), position + count
         for span in range(oldest // _SPAN * _SPAN, length, _SPAN):
+            # Where in the pool each strip of the span has its keys and its values.
             for strip in range(max(oldest - span, 0) // LANES, (min(length - span, _SPAN) + LANES - 1) // LANES):
                 at = span + strip * LANES
                 block, offset = table[at // block_size] * kv_heads * head_stride, at % block_size
@@ -127,6 +142,7 @@ def attend(
                     _copy_written(pool + values[strip], length - at, head_size, last_values)
                     values[strip] = distance(pool, last_values)
 
+            # A tile of rows sees the strips from `low` up to `high`: score them, weigh them, add up their values.
             for top in range(0, rows, TILE_ROWS):
                 height, state = min(rows - top, TILE_ROWS), states + top * state_size
                 low = max(position + top // group + 1 - window - span, 0) // LANES
@@ -143,7 +159,7 @@ def attend(
                         steps,
                         (zeros, 0),
                         (scores + (strip - low) * LANES, _SPAN),
-                        (pool + values[strip], LANES * pair),
+                        (pool + values[strip], LANES * pair),  # the values come from memory meanwhile
                     )
                 for row in range(height):
                     stop = position + (top + row) // group + 1 - span - low * LANES
@@ -158,16 +174,11 @@ def attend(
                         head_size,
                     )
                 for i in range(0, head_size, TILE_COLUMNS):
-                    sums = (state + (2 * LANES + i), state_size)
+                    sums = (state + (_SUMS + i), state_size)
                     steps = (LANES * pair if i + LANES < head_size else 0, head_size * pair)
                     tile(height, shares, pool + i * pair, (values + low, high - low), steps, sums, sums, (pool, 0))
 
         for row in range(rows):
-            state = states + row * state_size
-            result = (
-                operand_row(out, first + row // group, width) + (head * group + row % group) * head_size * TILE_ROWS
-            )
-            weight = splat(total(load(state + LANES)))
-            for i in range(0, head_size, LANES):
-                store(result + i * TILE_ROWS, load(state + (2 * LANES + i)) / weight)
+            token, column = first + row // group, (head * group + row % group) * head_size
+            _end_row(states + row * state_size, operand_row(out, token, width) + column * TILE_ROWS, head_size)
         first += count

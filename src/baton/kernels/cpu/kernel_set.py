@@ -4,7 +4,7 @@ Recording makes no torch call that would let go of the GIL, which is why activat
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ from torch import Tensor
 from baton.errors import StartError
 from baton.kernels.cpu import attention, compiler, matmul, rowwise, sampler, target
 from baton.kernels.cpu.language import BF16, FP16
-from baton.kernels.cpu.memory import Buffer, PackedMatrix, WeightArena, round_up
+from baton.kernels.cpu.memory import Buffer, PackedMatrix, Rows, WeightArena
 from baton.kernels.cpu.tape import Player, Tape
 from baton.kernels.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
-from baton.kernels.interface import Batch, Draws, HeadNorms, Rope, Sampled
+from baton.kernels.interface import Batch, Draws, HeadNorms, Remembering, Rope, Sampled
 
 _STORED = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: types.float32}
 _TASKS_PER_THREAD = 4  # evens out threads of unequal speed
@@ -27,17 +27,13 @@ _NO_WINDOW = 1 << 30
 _INT, _FLOAT = torch.int32, torch.float32
 
 
-class Rows(NamedTuple):
-    """An activation: float32 rows, or the operands of a product (see `matmul`)."""
-
-    address: int
-    tokens: int
-    width: int
-    stride: int  # the width with its padding
-    owner: object
+class _Pass(NamedTuple):
+    key: tuple[object, ...]  # everything that the recorded calls depend on
+    tape: Tape
+    result: Rows
 
 
-class CpuKernels:
+class CpuKernels(Remembering):
     """A kernel's result is valid until the next call of the same kernel."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -56,6 +52,7 @@ class CpuKernels:
         self._logprobs = compiler.load(sampler.logprobs)
         self._player, self._arena = Player(), WeightArena(dtype)
         self._buffers: defaultdict[str, Buffer] = defaultdict(Buffer)
+        self._last_pass: _Pass | None = None
 
     @contextmanager
     def step(self, threads: int) -> Iterator[None]:
@@ -66,25 +63,49 @@ class CpuKernels:
         finally:
             del self._tape  # a call outside a step fails, where it would otherwise never run
 
+    def remember(self, forward: Callable[[Batch, Tensor], Rows], batch: Batch, pool: Tensor) -> Rows:
+        """Recording would be a tenth of a small model's decode step, and most steps repeat the one before."""
+        step = self._tape
+        read = (
+            batch.token_ids,
+            batch.positions,
+            batch.slots,
+            batch.query_starts,
+            batch.table_starts,
+            batch.block_tables,
+            pool,
+        )
+        key = forward, step.threads, batch.single_count, *((tensor.data_ptr(), tensor.shape) for tensor in read)
+        if self._last_pass is None or self._last_pass.key != key:
+            self._tape = Tape(step.threads)
+            self._last_pass = _Pass(key, self._tape, forward(batch, pool))
+            self._tape = step
+        step.extend(self._last_pass.tape)
+        return self._last_pass.result
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
         return self._arena.pack(weight, bias)
 
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Rows:
         tape = self._tape
-        out = self._rows("embed", token_ids.shape[0], table.terms, LANES)
-        panels, ids = tape.address(table.panels, self._dtype), tape.address(token_ids, _INT)
-        tape.call(self._embed, out.tokens, panels, ids, out.address, out.stride)
+        out = self._rows("embed", token_ids.shape[0], table.terms)
+        tape.keep(table)
+        tape.call(self._embed, out.tokens, table.panels, tape.address(token_ids, _INT), out.address, out.stride)
         return out
 
     def add_norm(self, residual: Rows, update: Rows | None, weight: Tensor, eps: float) -> Rows:
-        out = self._rows("add_norm", residual.tokens, residual.width, LANES)
-        self._tape.call(
+        tape, out = self._tape, self._rows("add_norm", residual.tokens, residual.width)
+        tape.call(
             self._add_norm,
             _tiles(out),
             residual.address,
-            *((update.address, update.stride) if update else (0, 0)),
-            self._tape.address(weight, self._dtype),
-            *out[:4],
+            update.address if update else 0,
+            update.stride if update else 0,
+            tape.address(weight, self._dtype),
+            out.address,
+            out.tokens,
+            out.width,
+            out.stride,
             eps,
         )
         return out
@@ -96,7 +117,7 @@ class CpuKernels:
         self, qkv: Rows, batch: Batch, pool: Tensor, layer: int, rope: Rope, norms: HeadNorms | None
     ) -> Rows:
         tape, (_, kv_heads, _, _, _, head_size) = self._tape, pool.shape
-        out = self._rows("rope_store", qkv.tokens, qkv.width - 2 * kv_heads * head_size, LANES)
+        out = self._rows("rope_store", qkv.tokens, qkv.width - 2 * kv_heads * head_size)
         head_norms: tuple[float, ...] = (0, 0, 0, 0)
         if norms:
             head_norms = (1, tape.address(norms.query, self._dtype), tape.address(norms.key, self._dtype), norms.eps)
@@ -118,7 +139,7 @@ class CpuKernels:
 
     def attend(self, queries: Rows, batch: Batch, pool: Tensor, layer: int, window: int | None) -> Rows:
         tape, (_, kv_heads, _, _, _, head_size) = self._tape, pool.shape
-        out = self._rows("attend", queries.tokens, queries.width, LANES)
+        out = self._rows("attend", queries.tokens, queries.width)
         task_tokens = max(attention.TASK_ROWS * kv_heads * head_size // queries.width, 1)
         pieces = batch.single_count + -(-(queries.tokens - batch.single_count) // task_tokens)
         tape.call(
@@ -139,15 +160,16 @@ class CpuKernels:
         return out
 
     def silu_multiply(self, gate_up: Rows) -> Rows:
-        out = self._rows("silu_multiply", gate_up.tokens, gate_up.width // 2, LANES)
-        self._tape.call(self._silu_multiply, _tiles(out), gate_up.address, gate_up.stride, *out[:4])
+        out = self._rows("silu_multiply", gate_up.tokens, gate_up.width // 2)
+        source = gate_up.address, gate_up.stride
+        self._tape.call(self._silu_multiply, _tiles(out), *source, out.address, out.tokens, out.width, out.stride)
         return out
 
     def logits(self, x: Rows, rows: Tensor, weight: PackedMatrix) -> Tensor:
-        tape, chosen = self._tape, self._rows("select_rows", rows.shape[0], x.width, LANES)
+        tape, chosen = self._tape, self._rows("select_rows", rows.shape[0], x.width)
         tape.call(self._select_rows, chosen.tokens, x.address, tape.address(rows, _INT), chosen.address, x.stride)
         out = self._multiply(chosen, weight, "logits")
-        floats = self._buffers["logits"].bytes.view(np.float32)[: out.tokens * out.stride]
+        floats = out.memory.view(np.float32)[: out.tokens * out.stride]
         return torch.from_numpy(floats.reshape(out.tokens, out.stride)[:, : out.width])
 
     def sample(self, logits: Tensor, draws: Draws) -> Sampled:
@@ -163,12 +185,12 @@ class CpuKernels:
         if draws.masks is not None and draws.mask_rows is not None:
             masks = [1, tape.address(draws.mask_rows, _INT), tape.address(draws.masks, _INT)]
         tasks = min(count, tape.threads)
-        work = [self._rows(name, tasks, vocab + LANES, LANES) for name in ("scores", "weights", "ids")]
+        work = [self._rows(name, tasks, vocab + LANES) for name in ("scores", "weights", "ids")]
         token_ids = torch.from_numpy(np.empty(count, np.int32))
         tape.call(
             self._sample,
             tasks,
-            tasks,
+            tasks,  # the kernel divides the draws by it
             count,
             *source,
             tape.address(draws.keys, _INT),
@@ -191,11 +213,10 @@ class CpuKernels:
         tape.call(self._logprobs, count, *source, token_ids.data_ptr(), top, *results)
         return Sampled(token_ids, logprobs, top_ids)
 
-    def _rows(self, name: str, tokens: int, width: int, multiple: int) -> Rows:
-        buffer, stride = self._buffers[name], round_up(width, multiple)
-        buffer.reserve(round_up(tokens, TILE_ROWS) * stride * 4)
-        self._tape.keep(buffer.bytes)
-        return Rows(buffer.address, tokens, width, stride, buffer.bytes)
+    def _rows(self, kernel: str, tokens: int, width: int, multiple: int = LANES) -> Rows:
+        rows = self._buffers[kernel].rows(tokens, width, multiple)
+        self._tape.keep(rows)
+        return rows
 
     def _multiply(self, x: Rows, weight: PackedMatrix, name: str) -> Rows:
         if x.width != weight.terms:
@@ -203,12 +224,13 @@ class CpuKernels:
         tape, out = self._tape, self._rows(name, x.tokens, weight.columns, TILE_COLUMNS)
         panels = out.stride // TILE_COLUMNS
         shares = min(panels, _TASKS_PER_THREAD * tape.threads) if tape.threads > 1 else 1
+        tape.keep(weight)
         tape.call(
             self._linear,
             -(-x.tokens // matmul.BLOCK_ROWS) * shares,
             x.address,
-            tape.address(weight.panels, self._dtype),
-            tape.address(weight.bias, _FLOAT),
+            weight.panels,
+            weight.bias,
             out.address,
             x.tokens,
             x.stride,

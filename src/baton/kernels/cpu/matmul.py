@@ -10,7 +10,7 @@ from baton.kernels.cpu.vector import interleave, load, local, local_longs, store
 
 BLOCK_ROWS = 96  # enough to hide the reading of weights from memory
 _BLOCK_OPERANDS = 64 * 1024  # so many stay in the second-level cache while the weights pass by
-_PREFETCH_ELEMENTS = 2048
+_PREFETCH_ELEMENTS = 4096
 
 
 @inline

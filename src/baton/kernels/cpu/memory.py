@@ -2,14 +2,14 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kernels.cpu.target import LANES, TILE_COLUMNS
+from baton.kernels.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
 
 _SLAB_BYTES = 64 << 20
 _CACHE_LINE = 64
@@ -27,12 +27,12 @@ def _pages(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(pages, np.uint8)
 
 
-@dataclass(frozen=True, slots=True)
-class PackedMatrix:
-    panels: Tensor  # [panel, term or pair, TILE_COLUMNS, 1 or 2]
-    bias: Tensor  # [panels * TILE_COLUMNS] float32
+class PackedMatrix(NamedTuple):
+    panels: int  # the address of [panel, term or pair, TILE_COLUMNS, 1 or 2]
+    bias: int  # the address of [panels * TILE_COLUMNS] float32
     columns: int
     terms: int
+    memory: tuple[Tensor, Tensor]
 
 
 class WeightArena:
@@ -59,7 +59,7 @@ class WeightArena:
         padded_bias = torch.zeros(width, dtype=torch.float32)
         if bias is not None:
             padded_bias[:columns] = bias
-        return PackedMatrix(panels, padded_bias, columns, terms)
+        return PackedMatrix(panels.data_ptr(), padded_bias.data_ptr(), columns, terms, (panels, padded_bias))
 
     def _take(self, size: int) -> Tensor:
         if size > len(self._free):
@@ -68,14 +68,27 @@ class WeightArena:
         return torch.from_numpy(taken)
 
 
+class Rows(NamedTuple):
+    """An activation: float32 rows, or the operands of a product (see `matmul`)."""
+
+    address: int
+    tokens: int
+    width: int
+    stride: int  # the width with its padding
+    memory: NDArray[np.uint8]
+
+
 class Buffer:
     """Room for one kernel's result, which its next call overwrites."""
 
     def __init__(self) -> None:
-        self.bytes = np.empty(0, np.uint8)
-        self.address = 0
+        self._memory = np.empty(0, np.uint8)
+        self._address = 0
 
-    def reserve(self, size: int) -> None:
-        if size > len(self.bytes):
-            self.bytes = _pages(2 * size)
-            self.address = self.bytes.ctypes.data
+    def rows(self, tokens: int, width: int, multiple: int) -> Rows:
+        stride = round_up(width, multiple)
+        size = 4 * round_up(tokens, TILE_ROWS) * stride
+        if size > len(self._memory):
+            self._memory = _pages(2 * size)
+            self._address = self._memory.ctypes.data
+        return Rows(self._address, tokens, width, stride, self._memory)

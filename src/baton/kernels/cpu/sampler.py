@@ -40,32 +40,63 @@ def _mass(scores: Floats, weights: Floats, count: int, floor: float) -> float:
 
 
 @inline
+def _keep_from(scores: Floats, weights: Floats, ids: Ints, count: int, floor: float) -> int:
+    """Moves the tokens whose scores reach `floor` to the front, in order. Returns how many they are."""
+    kept = 0
+    for first in range(0, count, LANES):
+        if any_at_least(load(scores + first), floor):
+            for i in range(first, first + LANES):
+                score = scores[i]
+                scores[kept], weights[kept], ids[kept] = score, weights[i], ids[i]
+                kept += score >= floor
+    store(scores + kept, -math.inf)
+    return kept
+
+
+@inline
 def _truncate(scores: Floats, weights: Floats, ids: Ints, count: int, wanted: float) -> int:
     """Keeps the highest scores that together have the `wanted` weight, and their ties. Returns how many that is."""
-    floor = -2.0
+    floor = -2.0  # a rough cut first, which leaves few scores for the bisection
     while floor > -256 and _mass(scores, weights, count, floor) < wanted:
         floor *= 2
     floor = floor if floor > -256 else _LOWEST
-    # Scores are at most 0, so the bits of their magnitudes are ordered as integers.
-    low, high = 0, to_bits(-floor) + 0
-    for _ in range(2):  # a rough cut leaves few scores for the bisection, then the exact one
-        kept = 0
-        for first in range(0, count, LANES):
-            if any_at_least(load(scores + first), floor):
-                for i in range(first, first + LANES):
-                    score = scores[i]
-                    scores[kept], weights[kept], ids[kept] = score, weights[i], ids[i]
-                    kept += score >= floor
-        count = kept
-        store(scores + count, -math.inf)
-        while low < high:
-            middle = (low + high) // 2
-            if _mass(scores, weights, count, -from_bits(middle)) >= wanted:
-                high = middle
-            else:
-                low = middle + 1
-        floor = -from_bits(high)
+    count = _keep_from(scores, weights, ids, count, floor)
+
+    low, high = 0, to_bits(-floor)  # scores are at most 0, so the bits of their magnitudes are ordered as integers
+    while low < high:
+        middle = (low + high) // 2
+        if _mass(scores, weights, count, -from_bits(middle)) >= wanted:
+            high = middle
+        else:
+            low = middle + 1
+    return _keep_from(scores, weights, ids, count, -from_bits(high))
+
+
+@inline
+def _keep_top(scores: Floats, weights: Floats, ids: Ints, vocab: int, top_k: int, top_p: float) -> int:
+    """Top-k is top-p with a weight of 1 for every token. Returns how many tokens are left at the front."""
+    for i in range(vocab):
+        ids[i] = i
+    count = vocab
+    if top_k > 0:
+        for i in range(0, count, LANES):
+            store(weights + i, 1)
+        count = _truncate(scores, weights, ids, count, np.float64(top_k))
+    if top_p < 1:
+        for i in range(0, count, LANES):
+            store(weights + i, exp(load(scores + i)))
+        count = _truncate(scores, weights, ids, count, top_p * _mass(scores, weights, count, _LOWEST))
     return count
+
+
+@inline
+def _first_of(scores: Floats, vocab: int, peak: float) -> int:
+    token = 0
+    while token + LANES < vocab and not any_at_least(load(scores + token), peak):
+        token += LANES
+    while token + 1 < vocab and scores[token] != peak:
+        token += 1
+    return token
 
 
 @inline
@@ -151,25 +182,11 @@ def sample(
         peak = largest(peaks)
 
         if temperature[draw] == 0 or math.isinf(peak):
-            token = 0
-            while token + LANES < vocab and not any_at_least(load(scores + token), peak):
-                token += LANES
-            while token + 1 < vocab and scores[token] != peak:
-                token += 1
-            out[draw] = token if peak > -math.inf else 0
+            out[draw] = _first_of(scores, vocab, peak) if peak > -math.inf else 0
             continue
-
         for i in range(0, vocab, LANES):
             store(scores + i, maximum((load(scores + i) - peak) / temperature[draw], -math.inf))
-        for i in range(vocab):
-            ids[i] = i
-        count = vocab
-        for by_mass in (False, True):
-            if top_p[draw] < 1 if by_mass else top_k[draw] > 0:
-                for i in range(0, count, LANES):
-                    store(weights + i, exp(load(scores + i)) if by_mass else splat(1))
-                wanted = top_p[draw] * _mass(scores, weights, count, _LOWEST) if by_mass else top_k[draw]
-                count = _truncate(scores, weights, ids, count, wanted)
+        count = _keep_top(scores, weights, ids, vocab, top_k[draw], top_p[draw])
         out[draw] = _race(scores, ids, count, math.log(min_p[draw]), keys + 2 * draw, weights)
 
 

@@ -66,7 +66,12 @@ class Tape:
             self._words += _HEADER.pack(tasks, kernel.address, _ARGUMENTS + len(arguments))
             self._words += kernel.layout.pack(*arguments)
 
+    def extend(self, other: "Tape") -> None:
+        self._words += other._words
+        self.keep(other)
+
     def words(self) -> NDArray[np.int64]:
+        """A copy, since a replay counts in it."""
         return np.frombuffer(self._words + _HEADER.pack(0, 0, 0), np.int64)
 
 

@@ -12,6 +12,8 @@ _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith
 
 HAS_BF16_DOT = "avx512bf16" in _enabled
 CONVERTS_FP16 = "f16c" in _enabled or not TRIPLE.startswith("x86")
+# Measured to pay on Zen 5. What a non-temporal prefetch does differs among makers, so the others get a plain one.
+STREAMS_PAST_CACHES = CPU.startswith("znver")
 
 # The same on every CPU, so that sums are too: LLVM splits a vector over two AVX2 or four Arm registers.
 LANES = 16

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_cast
 
 from baton.kernels.cpu.language import BF16, FP16, VECTOR, Typed, Vector, operation
-from baton.kernels.cpu.target import LANES, TILE_ROWS, TILE_VECTORS
+from baton.kernels.cpu.target import LANES, STREAMS_PAST_CACHES, TILE_ROWS, TILE_VECTORS
 
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
@@ -129,12 +129,15 @@ def load(b: Builder, source: Typed) -> Value:
 @operation(VECTOR)
 def load_first(b: Builder, source: Typed, count: int, fill: Vector) -> Value:
     """Touches no memory past `count` elements; the other lanes are `fill`."""
-    whole = b.icmp_signed(">=", count, _I64(LANES))
-    copy = cgutils.alloca_once(b, source.address.type.pointee, LANES, zfill=False)
-    with b.if_then(b.not_(whole), likely=False):
-        cgutils.memset(b, copy, _I64(LANES * source.element.bitwidth // 8), 0)
-        cgutils.raw_memcpy(b, copy, source.address, count, source.element.bitwidth // 8)
-    return keep(b, load(b, Typed(b.select(whole, source.address, copy), source.element)), _I64(0), count, fill)
+    kind, result = ir.VectorType(source.address.type.pointee, LANES), cgutils.alloca_once(b, _FLOATS)
+    with b.if_else(b.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, partial):
+        with whole:
+            b.store(load(b, source), result)
+        with partial:  # most CPUs take a masked load lane by lane
+            name, mask = f"llvm.masked.load.v{LANES}{kind.element.intrinsic_name}.p0", _lanes_below(b, count)
+            raw = _call(b, name, kind, source.address, _I32(1), mask, kind(None))
+            b.store(b.select(mask, _widen(b, raw, source.element), fill), result)
+    return b.load(result)
 
 
 @operation(types.void)
@@ -147,11 +150,21 @@ def store(b: Builder, target: Typed, x: Vector) -> None:
     _write(b, target.address, b.fptrunc(x, _HALVES) if target.element == FP16 else x)
 
 
+def _prefetch(b: Builder, pointer: Typed, locality: int) -> None:
+    address = b.bitcast(pointer.address, cgutils.voidptr_t)
+    _call(b, "llvm.prefetch.p0", _VOID, address, _I32(0), _I32(locality), _I32(1))
+
+
 @operation(types.void)
 def prefetch(b: Builder, pointer: Typed) -> None:
     """Into the second-level cache. Any address will do."""
-    address = b.bitcast(pointer.address, cgutils.voidptr_t)
-    _call(b, "llvm.prefetch.p0", _VOID, address, _I32(0), _I32(2), _I32(1))
+    _prefetch(b, pointer, 2)
+
+
+@operation(types.void)
+def prefetch_once(b: Builder, pointer: Typed) -> None:
+    """For data that is read once, and so should push nothing else out of the caches."""
+    _prefetch(b, pointer, 0 if STREAMS_PAST_CACHES else 2)
 
 
 @operation(VECTOR)
@@ -249,6 +262,7 @@ def _add_terms(b: Builder, sums: list[list[Value]], x: Typed, columns: list[Type
 def _tile_pass(b: Builder, rows: int, vectors: list[int], elements: tuple[Any, Any], arguments: list[Value]) -> None:
     out, out_stride, start, start_stride, x, weights, strips, count, second, step, ahead, ahead_step = arguments
     per_step = 2 if elements[1] == BF16 else 1
+    fetch = prefetch if rows == TILE_ROWS else prefetch_once  # a short tile is usually the only one to read its weights
 
     def cells(base: Value, stride: Value) -> list[list[Value]]:
         firsts = [_at(b, base, b.mul(stride, _I64(row))) for row in range(rows)]
@@ -261,7 +275,7 @@ def _tile_pass(b: Builder, rows: int, vectors: list[int], elements: tuple[Any, A
         strip_weights = _at(b, weights, b.load(_at(b, strips, strip.index)))
         with cgutils.for_range(b, _I64(LANES // per_step)) as term:
             for vector in vectors:
-                prefetch(b, Typed(_at(b, b.load(upcoming), b.mul(second, _I64(vector))), elements[1]))
+                fetch(b, Typed(_at(b, b.load(upcoming), b.mul(second, _I64(vector))), elements[1]))
             b.store(_at(b, b.load(upcoming), ahead_step), upcoming)
             first = _at(b, strip_weights, b.mul(term.index, step))
             columns = [Typed(_at(b, first, b.mul(second, _I64(vector))), elements[1]) for vector in vectors]
