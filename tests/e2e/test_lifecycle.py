@@ -119,7 +119,7 @@ def test_a_stream_goes_on_unchanged_when_its_decode_worker_is_killed(apart):
     decoders = [apart.processes["decode"], apart.start("decode")]
     decoders[1].wait_for_output("attached")
     apart.wait_until_idle()
-    request = seeded("killed", 100, 3000)
+    request = seeded("killed", 100, 1500)
     stream = apart.stream(**request)
     [busy] = wait_for(lambda: [w.pid for w in apart.status().workers if w.role == "decode" and w.running], "no start")
     next(decoder.process for decoder in decoders if decoder.process.pid == busy).kill()
