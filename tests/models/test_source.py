@@ -7,6 +7,7 @@ from huggingface_hub import constants
 from safetensors.numpy import save
 
 from baton.errors import StartError
+from baton.models.files import INDEX
 from baton.models.source import fetch
 from baton.settings import ModelSettings
 from tests.support.hub import TOKEN, Hub, Repository
@@ -16,7 +17,7 @@ TENSORS = {name: np.random.default_rng(seed).random((64, 128), np.float32) for s
 SMALL = {"config.json": b"{}", "tokenizer.json": b"[]", "chat_template.jinja": b"template"}
 SINGLE = SMALL | {"model.safetensors": save(TENSORS)}
 SHARDED = SMALL | {f"{name}.safetensors": save({name: tensor}) for name, tensor in TENSORS.items()}
-SHARDED["model.safetensors.index.json"] = json.dumps({"weight_map": {n: f"{n}.safetensors" for n in TENSORS}}).encode()
+SHARDED[INDEX] = json.dumps({"weight_map": {n: f"{n}.safetensors" for n in TENSORS}}).encode()
 UNNEEDED = dict.fromkeys(["consolidated.safetensors", "original/model.safetensors", "pytorch_model.bin", "a.py"], b"x")
 
 
@@ -60,6 +61,13 @@ def test_only_what_is_needed_is_downloaded(hub, files):
     assert contents(worker) == files
     assert worker.commit == commit
     assert worker.identity == scheduler.identity
+
+
+def test_a_single_file_wins_over_an_index_left_behind_as_in_transformers(hub, tmp_path):
+    files = SINGLE | {INDEX: SHARDED[INDEX]}
+    hub.repositories[NAME].push(files)
+    assert contents(get()) == SINGLE
+    assert get(write(tmp_path / "stale", files)).identity == get(write(tmp_path / "clean", SINGLE)).identity
 
 
 def test_a_revision_is_resolved_once_and_its_commit_outlasts_the_branch(hub):
@@ -132,7 +140,11 @@ def test_a_wrong_hub_model_is_refused_in_one_line(hub, files, settings, reason):
         (SINGLE | {"model.safetensors": SINGLE["model.safetensors"][:-1]}, {}, "cut short"),
         (SINGLE | {"model.safetensors": b"version https://git-lfs"}, {}, "not a safetensors file"),
         ({n: data for n, data in SHARDED.items() if n != "b.safetensors"}, {}, "b.safetensors is missing"),
-        (SHARDED | {"model.safetensors.index.json": b"[]"}, {}, "not a safetensors index"),
+        (SHARDED | {INDEX: b"[]"}, {}, "does not hold a JSON object"),
+        (SHARDED | {INDEX: b'{"weight_map": {}}'}, {}, "not a safetensors index"),
+        (SHARDED | {INDEX: b'{"weight_map": {"a": 1}}'}, {}, "puts 'a' in 1"),
+        (SHARDED | {INDEX: b'{"weight_map": {"a": "../model/a.safetensors"}}'}, {}, "inside the checkpoint"),
+        (SINGLE | {"config.json": b'{"a": 1,}'}, {}, r"config.json is not valid JSON \(.*line 1"),
     ],
 )
 def test_a_wrong_folder_is_refused(tmp_path, files, settings, reason):
@@ -145,6 +157,7 @@ def test_a_folders_identity_follows_its_weights_and_config_alone(tmp_path):
         return get(write(tmp_path / name, files), **options).identity
 
     same = {identity("a", SINGLE), identity("b", SHARDED), identity("c", SINGLE, weights=False)}
+    same.add(identity("saved on Windows", SINGLE | {"config.json": "{\r\n}".encode("utf-8-sig")}))
     assert len(same) == 1
     others = [
         identity("tuned", SINGLE | {"model.safetensors": save(TENSORS | {"b": TENSORS["b"] * 1.001})}),

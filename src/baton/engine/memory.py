@@ -1,5 +1,7 @@
 """Decides how many blocks a worker's pool gets."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -10,6 +12,11 @@ GIB = 2**30
 LARGEST_DEFAULT_CPU_POOL = 4 * GIB
 # What a worker takes on a GPU that torch does not count: the CUDA context, loaded kernels, graphs and UCX's buffers.
 DRIVER_BYTES = GIB
+# By the controllers that /proc/self/cgroup names, for cgroups v2 and v1: the mount, the limit and the usage.
+_CGROUP_FILES = {
+    "": ("sys/fs/cgroup", "memory.max", "anon"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+}
 
 
 def gpu_pool_blocks(
@@ -19,14 +26,14 @@ def gpu_pool_blocks(
     blocks = wanted or int(total * utilization - peak - DRIVER_BYTES) // block_bytes - 1
     if blocks < 1:
         raise StartError(
-            f"The model and its largest step take {_gib(peak + DRIVER_BYTES)} of the {_gib(total * utilization)} that "
+            f"The model and its largest step take {_size(peak + DRIVER_BYTES)} of the {_size(total * utilization)} that "
             "this worker may use; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs."
         )
     room = free - (peak - held)
     if (blocks + 1) * block_bytes > room:
         flag = "--kv-cache-tokens" if wanted else "--gpu-memory-utilization"
         raise StartError(
-            f"The KV pool needs {_gib((blocks + 1) * block_bytes)}, but the GPU has {_gib(max(room, 0))} left; "
+            f"The KV pool needs {_size((blocks + 1) * block_bytes)}, but the GPU has {_size(max(room, 0))} left; "
             f"lower {flag} or stop what else is using the GPU."
         )
     return blocks
@@ -38,7 +45,7 @@ def cpu_pool_blocks(*, available: int, weights: int, block_bytes: int, wanted: i
     blocks = wanted or max(min((available - weights) // 4, LARGEST_DEFAULT_CPU_POOL) // block_bytes, 1)
     if weights + blocks * block_bytes > available:
         raise StartError(
-            f"The KV pool needs {_gib(blocks * block_bytes)} of memory, but {_gib(available - weights)} is left beside "
+            f"The KV pool needs {_size(blocks * block_bytes)} of memory, but {_size(available - weights)} is left beside "
             "the weights; lower --kv-cache-tokens."
         )
     return blocks
@@ -47,21 +54,33 @@ def cpu_pool_blocks(*, available: int, weights: int, block_bytes: int, wanted: i
 def require_room_for_weights(weights: int, available: int, place: str) -> None:
     if weights > available:
         raise StartError(
-            f"The weights need {_gib(weights)} of memory, but {place} has {_gib(available)} free; "
+            f"The weights need {_size(weights)} of memory, but {place} has {_size(available)} free; "
             "free some, or use a smaller model."
         )
 
 
-def available_host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """What the machine has free, or what a container's limit leaves if that is less."""
-    available = int(psutil.virtual_memory().available)
+def available_host_memory(root: Path = Path("/")) -> int:
+    """What the machine has free, or what the limit of a container or a service leaves if that is less."""
+    return min([int(psutil.virtual_memory().available), *_cgroup_rooms(root)])
+
+
+def _cgroup_rooms(root: Path) -> Iterator[int]:
+    """For this process's cgroup and each one above it. Cached files are not counted as used: they make way."""
     try:
-        limit = int((cgroup / "memory.max").read_text())
-        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no cgroup v2, or its limit is "max"
-        return available
-    return min(available, limit - int(usage["anon"]))
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if controllers not in _CGROUP_FILES:
+            continue
+        mount, limit_file, used_field = _CGROUP_FILES[controllers]
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError, KeyError):  # a container hides the group, or its limit is "max"
+                folder = root / mount / group
+                usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield max(int((folder / limit_file).read_text()) - int(usage[used_field]), 0)
 
 
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"
+def _size(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"

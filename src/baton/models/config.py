@@ -1,12 +1,13 @@
 """Reads a checkpoint's config into a `ModelSpec`, and refuses by name whatever the decoder would get wrong."""
 
-import json
+import math
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
 from baton.errors import StartError
+from baton.models.files import CONFIG, read_json
 from baton.models.spec import ModelSpec
 
 ARCHITECTURES = {
@@ -19,13 +20,36 @@ ARCHITECTURES = {
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 DTYPES = ("bfloat16", "float16", "float32")
 
+# transformers checks the types of the first, and little else. The kernels trust both.
+_POSITIVE_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "rms_norm_eps",
+)
+_POSITIVE_ROPE_FIELDS = (
+    "rope_theta",
+    "factor",
+    "original_max_position_embeddings",
+    "low_freq_factor",
+    "high_freq_factor",
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+)
+
 
 def read_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    fields = _read_fields(path)
+    path = folder / CONFIG
+    fields = read_json(path)
     family = fields.pop("model_type", None)
     _require("model type", family, tuple(ARCHITECTURES))
-    for architecture in fields.get("architectures") or ():
+    architectures = fields.get("architectures") or []
+    for architecture in architectures if isinstance(architectures, list) else [architectures]:
         _require("architecture", architecture, (ARCHITECTURES[family],))
     if quantization := fields.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
@@ -37,7 +61,7 @@ def read_spec(folder: Path) -> ModelSpec:
     except Exception as error:  # transformers reports a bad field with any of half a dozen types
         reason = " ".join(str(error).split())
         raise StartError(f"{path} is not a valid {family} config ({reason}); correct it.") from error
-    if spec.query_heads % spec.kv_heads or spec.head_size % 16:
+    if spec.query_heads % spec.kv_heads or spec.head_size % 16 or spec.head_size < 16:
         raise StartError(
             f"The model has {spec.query_heads} query and {spec.kv_heads} KV heads of size {spec.head_size}; use one "
             "whose query heads divide evenly among the KV heads and whose head size is a multiple of 16."
@@ -54,26 +78,18 @@ def context_limit(spec: ModelSpec, max_model_len: int | None) -> int:
     return max_model_len or spec.max_positions
 
 
-def _read_fields(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartError(f"{path} cannot be read as JSON ({error}); correct it or download it again.") from error
-    if not isinstance(fields, dict):
-        raise StartError(f"{path} does not hold a JSON object; correct it or download it again.")
-    return fields
-
-
 def _convert(family: str, config: Any) -> ModelSpec:
-    for size in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads"):
-        if getattr(config, size) < 1:
-            raise ValueError(f"{size} must be at least 1")
+    for name in _POSITIVE_FIELDS:
+        _require_positive(name, getattr(config, name))
     rope = dict(config.rope_parameters)
     dtype = str(config.dtype or "float32").removeprefix("torch.")
     _require("activation", config.hidden_act, ("silu",))
     _require("RoPE type", rope["rope_type"], ROPE_TYPES)
     _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
     _require("dtype", dtype, DTYPES)
+    for name in _POSITIVE_ROPE_FIELDS:
+        if name in rope and not (rope[name] is None and rope["rope_type"] == "yarn" and name != "rope_theta"):
+            _require_positive(name, rope[name])  # YaRN works out for itself what is null
     max_positions = config.max_position_embeddings
     if rope["rope_type"] == "yarn" and rope["factor"]:  # Qwen's configs keep the unscaled length
         max_positions = max(max_positions, int(rope["factor"] * rope["original_max_position_embeddings"]))
@@ -99,12 +115,19 @@ def _convert(family: str, config: Any) -> ModelSpec:
 
 
 def _windows(family: str, config: Any) -> tuple[int | None, ...]:
-    kinds = getattr(config, "layer_types", None) if family != "llama" else None
-    if kinds is None:
-        return (config.sliding_window if family == "mistral" else None,) * int(config.num_hidden_layers)
+    if family == "llama":
+        return (None,) * int(config.num_hidden_layers)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers  # none in Mistral
     for kind in kinds:
         _require("layer type", kind, ("full_attention", "sliding_attention"))
+    if "sliding_attention" in kinds and config.sliding_window is not None:
+        _require_positive("sliding_window", config.sliding_window)
     return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _require_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
 
 
 def _require(what: str, value: object, supported: tuple[object, ...]) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from baton.errors import StartError
 
@@ -15,35 +16,48 @@ SAMPLE_BYTES = 4096
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any of JSON's encodings, with or without a byte order mark."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartError(f"{path} cannot be read ({error.strerror}); check the file and its permissions.") from error
+    except (ValueError, RecursionError) as error:
+        raise StartError(f"{path} is not valid JSON ({error}); correct it or download it again.") from error
+    if not isinstance(fields, dict):
+        raise StartError(f"{path} does not hold a JSON object; correct it or download it again.")
+    return fields
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would load. Others, such as consolidated.safetensors, repeat them."""
-    if (folder / INDEX).is_file():
-        files = [folder / name for name in shard_names(folder / INDEX)]
-        for file in files:
-            if not file.is_file():
-                raise StartError(f"{file} is missing, though {INDEX} lists it; copy the whole checkpoint.")
-        return files
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
-    raise StartError(f"{folder} has no {SINGLE_FILE} or {INDEX}; save the model's weights as safetensors.")
+    if not (folder / INDEX).is_file():
+        raise StartError(f"{folder} has no {SINGLE_FILE} or {INDEX}; save the model's weights as safetensors.")
+    files = [folder / name for name in shard_names(folder / INDEX)]
+    for file in files:
+        if not file.is_file():
+            raise StartError(f"{file} is missing, though {INDEX} lists it; copy the whole checkpoint.")
+    return files
 
 
 def shard_names(index: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartError(f"{index} is not a safetensors index; copy the checkpoint again.") from error
+    weight_map = read_json(index).get("weight_map")
+    if not (weight_map and isinstance(weight_map, dict)):
+        raise StartError(f"{index} has no weight_map, so it is not a safetensors index; copy the checkpoint again.")
+    for tensor, name in weight_map.items():
+        if not (isinstance(name, str) and name.isprintable()) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise StartError(f"{index} puts {tensor!r} in {name!r}; it must name a file inside the checkpoint.")
+    return sorted(set(weight_map.values()))
 
 
 def digest(folder: Path, files: Sequence[Path]) -> str:
-    """Hashes the config, and each tensor's name, type, shape and three samples, however the tensors are sharded.
+    """Hashes the config's values, and each tensor's name, type, shape and three samples, however they are sharded.
 
     Reading all the weights would take minutes. Training or merging changes a tensor throughout, so samples show it.
     """
-    try:
-        total = hashlib.sha256((folder / CONFIG).read_bytes())
-    except OSError as error:
-        raise StartError(f"{folder / CONFIG} cannot be read ({error.strerror}); check its permissions.") from error
+    total = hashlib.sha256(json.dumps(read_json(folder / CONFIG), sort_keys=True).encode())
     tensors: dict[str, bytes] = {}
     for file in files:
         try:

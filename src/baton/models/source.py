@@ -95,7 +95,7 @@ def _download(name: str, revision: str, *, weights: bool) -> Path:
     for file in sorted(listed.intersection(SMALL_FILES)):
         download(file)
     if weights:
-        for file in shard_names(download(INDEX)) if INDEX in listed else [SINGLE_FILE]:
+        for file in [SINGLE_FILE] if SINGLE_FILE in listed else shard_names(download(INDEX)):
             download(file)
     _remember(revision, folder)
     return folder
@@ -143,7 +143,10 @@ def _explain(error: Exception, name: str, revision: str) -> str:
                 "--model a folder."
             )
         case errors.HfHubHTTPError() if error.response.status_code < 500:
-            return f"The hub refused {name} with status {error.response.status_code}; check --model and HF_TOKEN."
+            return (
+                f"The hub refused {name} at {revision!r} with status {error.response.status_code}; check --model, "
+                "--revision and HF_TOKEN."
+            )
         case OSError(errno=int(), filename=str()) | OSError(errno=errno.ENOSPC):
             return f"{name} cannot be stored ({error.strerror}); point HF_HOME at a writable disk with room for it."
     return (

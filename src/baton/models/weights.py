@@ -18,6 +18,8 @@ from baton.models.spec import ModelSpec
 Shapes = dict[str, tuple[int, ...]]
 Weights = Callable[[str], Tensor]  # from a name to that tensor, on the device and in the model's dtype
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 def weight_shapes(spec: ModelSpec) -> Shapes:
     """Every tensor that a checkpoint of this spec holds."""
@@ -39,9 +41,9 @@ def weight_shapes(spec: ModelSpec) -> Shapes:
     if spec.qk_norm:
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (spec.head_size,)
 
-    shapes: Shapes = {"model.embed_tokens.weight": (spec.vocab_size, hidden), "model.norm.weight": (hidden,)}
+    shapes: Shapes = {EMBEDDING: (spec.vocab_size, hidden), "model.norm.weight": (hidden,)}
     if not spec.tied_embeddings:
-        shapes["lm_head.weight"] = (spec.vocab_size, hidden)
+        shapes[HEAD] = (spec.vocab_size, hidden)
     return shapes | {f"model.layers.{i}.{name}": shape for i in range(spec.layers) for name, shape in layer.items()}
 
 
@@ -100,28 +102,43 @@ def dummy_weights(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> 
 def stored_weights(folder: Path, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Weights:
     """Checks every name and shape before the first byte of a weight is read."""
     expected = weight_shapes(spec)
-    files: dict[str, Path] = {}
-    for path in weight_files(folder):
-        for name, (shape, stored_type) in _list_tensors(path).items():
-            if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and spec.tied_embeddings):
-                continue  # both follow from the config, and older exporters store them all the same
-            if name not in expected:
-                raise StartError(f"{path.name} holds {name}, for which the config has no place; use a matching pair.")
-            if shape != expected[name]:
-                raise StartError(f"{name} is {shape}, but the config needs {expected[name]}; use a matching pair.")
-            if stored_type not in ("BF16", "F16", "F32"):
-                raise StartError(f"{name} is stored as {stored_type}; use a checkpoint in bf16, fp16 or fp32.")
-            files[name] = path
-    if missing := expected.keys() - files.keys():
+    files = _locate_tensors(folder, expected | {HEAD: expected[EMBEDDING]})
+    # An exporter may store a tied table under either name, or under both.
+    aliases = {EMBEDDING: HEAD} if spec.tied_embeddings and HEAD in files and EMBEDDING not in files else {}
+    if missing := expected.keys() - files.keys() - aliases.keys():
         raise StartError(f"The checkpoint lacks {min(missing)} ({len(missing)} missing in all); download it again.")
 
     def read(name: str) -> Tensor:
+        name = aliases.get(name, name)
         # Mapping the file anew for each tensor keeps the pages already read out of the process's memory.
         with safe_open(files[name], framework="pt") as file:
             tensor: Tensor = file.get_tensor(name)
             return tensor.to(device, dtype, copy=True)
 
+    if spec.tied_embeddings and {EMBEDDING, HEAD} <= files.keys() and not torch.equal(read(EMBEDDING), read(HEAD)):
+        raise StartError(
+            f"The checkpoint's {HEAD} differs from {EMBEDDING}, though its config ties them; "
+            "set tie_word_embeddings to false in config.json."
+        )
     return read
+
+
+def _locate_tensors(folder: Path, allowed: Shapes) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in weight_files(folder):
+        for name, (shape, stored_type) in _list_tensors(path).items():
+            if name.endswith("rotary_emb.inv_freq"):
+                continue  # it follows from the config, but older exporters store it all the same
+            if name not in allowed:
+                raise StartError(f"{path.name} holds {name}, for which the config has no place; use a matching pair.")
+            if name in files:
+                raise StartError(f"Both {files[name].name} and {path.name} hold {name}; download the checkpoint again.")
+            if stored_type not in ("BF16", "F16", "F32"):
+                raise StartError(f"{name} is stored as {stored_type}; use a checkpoint in bf16, fp16 or fp32.")
+            if shape != allowed[name]:
+                raise StartError(f"{name} is {shape}, but the config needs {allowed[name]}; use a matching pair.")
+            files[name] = path
+    return files
 
 
 def _list_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
