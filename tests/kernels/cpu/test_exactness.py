@@ -1,5 +1,6 @@
 """A whole decoder gives the same bits however its tokens are batched, chunked, paged and spread over threads."""
 
+import gc
 import random
 import sys
 import threading
@@ -140,6 +141,7 @@ def test_recording_a_step_never_lets_go_of_the_gil(kernels, dtype):
             turns.append(None)
 
     rival = threading.Thread(target=take_turns)
+    gc.collect()  # freeing the tensors of an earlier test would let go of it
     sys.setswitchinterval(100)
     rival.start()
     try:
