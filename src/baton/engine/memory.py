@@ -26,8 +26,9 @@ def gpu_pool_blocks(
     blocks = wanted or int(total * utilization - peak - DRIVER_BYTES) // block_bytes - 1
     if blocks < 1:
         raise StartError(
-            f"The model and its largest step take {_size(peak + DRIVER_BYTES)} of the {_size(total * utilization)} that "
-            "this worker may use; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs."
+            f"The model and its largest step take {_size(peak + DRIVER_BYTES)} of the {_size(total * utilization)} "
+            "that this worker may use; raise --gpu-memory-utilization, or lower --max-num-batched-tokens or "
+            "--max-num-seqs."
         )
     room = free - (peak - held)
     if (blocks + 1) * block_bytes > room:
@@ -45,8 +46,8 @@ def cpu_pool_blocks(*, available: int, weights: int, block_bytes: int, wanted: i
     blocks = wanted or max(min((available - weights) // 4, LARGEST_DEFAULT_CPU_POOL) // block_bytes, 1)
     if weights + blocks * block_bytes > available:
         raise StartError(
-            f"The KV pool needs {_size(blocks * block_bytes)} of memory, but {_size(available - weights)} is left beside "
-            "the weights; lower --kv-cache-tokens."
+            f"The KV pool needs {_size(blocks * block_bytes)} of memory, but {_size(available - weights)} is left "
+            "beside the weights; lower --kv-cache-tokens."
         )
     return blocks
 
