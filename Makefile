@@ -16,7 +16,7 @@ demo: $(RUNTIME)
 	$(PYTHON) -m baton_cli.demo
 
 test: lint
-	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: $(TOOLS)
 	$(PYTHON) -m ruff check
