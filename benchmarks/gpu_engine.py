@@ -57,6 +57,7 @@ def _event() -> torch.cuda.Event:
 def seconds_of(work: Callable[[], object], repeats: int = 9) -> float:
     """The median time of `work` on the GPU, without the host's time to launch it."""
     work()
+    torch.cuda.empty_cache()  # a capture cannot reclaim what earlier graphs have left
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
