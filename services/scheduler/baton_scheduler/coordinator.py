@@ -15,13 +15,14 @@ from baton.core.hashing import block_hashes
 from baton.core.request import Attempt, Rank, Record
 from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes, token_from_proto
 from baton.rpc.stubs import fleet_pb2
+from baton_scheduler.asked import Asked, AskedInput
 from baton_scheduler.errors import Overloaded, RequestError, ShuttingDown, TooMuchUnread
 from baton_scheduler.journal import Journal
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Pacer, Reply
 from baton_scheduler.text.output import ChoiceText
-from baton_scheduler.validation import Asked, AskedInput, ServedModel, ValidRequest, tokenize, validate
+from baton_scheduler.validation import ServedModel, ValidRequest, tokenize, validate
 
 MAX_PREPARING = 8192  # requests that wait to be tokenised
 

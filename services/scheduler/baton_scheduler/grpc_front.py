@@ -12,12 +12,12 @@ from google.protobuf.message import DecodeError, Message
 
 from baton.core.request import Finish
 from baton_client.v1 import inference_pb2 as pb
+from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedMessage, AskedSampling
 from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.errors import InvalidRequest, RequestError
 from baton_scheduler.grpc_errors import abort
 from baton_scheduler.journal import Journal
 from baton_scheduler.reply import Delta, Reply
-from baton_scheduler.validation import Asked, AskedInput, AskedSampling
 
 log = structlog.get_logger()
 
@@ -118,7 +118,7 @@ def _asked_input(request: pb.GenerateRequest | pb.TokenizeRequest) -> AskedInput
         model=request.model,
         prompt=request.prompt if kind == "prompt" else None,
         token_ids=request.token_ids.ids if isinstance(request, pb.GenerateRequest) and kind == "token_ids" else None,
-        messages=request.chat.messages if kind == "chat" else None,
+        chat=AskedChat([AskedMessage(m.role, m.content) for m in request.chat.messages]) if kind == "chat" else None,
     )
 
 

@@ -12,10 +12,11 @@ from baton.core.request import Sampling
 from baton.errors import StartError
 from baton.models.source import fetch
 from baton.settings import ModelSettings, SchedulerSettings
+from baton_scheduler.asked import AskedSampling
 from baton_scheduler.errors import InvalidRequest
 from baton_scheduler.text.output import TokenBytes
 from baton_scheduler.text.prompts import PromptEncoder
-from baton_scheduler.validation import AskedSampling, ServedModel, check_sampling
+from baton_scheduler.validation import ServedModel, check_sampling
 
 DEFAULT_MAX_TOKENS = 1024
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from baton.core.request import Finish, Token
 from baton_scheduler.errors import RequestError, TooMuchUnread
+from baton_scheduler.text.parts import ToolCall
 
 # Both count tokens, and each of a token's top logprobs as one more.
 MAX_UNREAD = 2**20
@@ -20,7 +21,9 @@ class Delta:
     """What is new in one choice."""
 
     index: int
-    texts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # what each of `tokens` released
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     finish: Finish | None = None
 

@@ -5,22 +5,23 @@ Sizes are checked before contents, so a front may pass its own containers withou
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
+from baton_scheduler.asked import Asked, AskedInput, AskedSampling
 from baton_scheduler.errors import InvalidRequest, UnknownModel
-from baton_scheduler.text.prompts import Message, PromptEncoder
+from baton_scheduler.limits import (
+    MAX_CHARS_PER_TOKEN,
+    MAX_LISTED_TOKENS,
+    MAX_MESSAGES,
+    MAX_STOP_CHARS,
+    MAX_STOPS,
+    MIN_CHAR_LIMIT,
+)
+from baton_scheduler.text.prompts import PromptEncoder
 
-MAX_STOPS = 64
-MAX_STOP_CHARS = 1024
-MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logit_bias`
-MAX_MESSAGES = 8192
 ROLES = ("system", "user", "assistant", "tool")
-
-# Text is refused unread beyond this many characters for each token of the context. Prose has about four.
-MAX_CHARS_PER_TOKEN = 32
-MIN_CHAR_LIMIT = 65_536
 
 # Smaller values choose the same tokens as 0 and as this, but overflow or vanish in a kernel's float32.
 MIN_TEMPERATURE = 1e-6
@@ -42,42 +43,6 @@ class ServedModel:
     end_token_ids: frozenset[int]
     encoder: PromptEncoder | None  # None: dummy weights without tokenizer files
     token_bytes: Mapping[int, bytes]
-
-
-@dataclass(frozen=True)
-class AskedInput:
-    """Here and below, None is unset."""
-
-    model: str | None = None
-    prompt: str | None = None
-    token_ids: Sequence[int] | None = None
-    messages: Sequence[Message] | None = None
-
-
-@dataclass(frozen=True)
-class AskedSampling:
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Asked:
-    input: AskedInput
-    sampling: AskedSampling = AskedSampling()
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    n: int | None = None
-    logprobs: int | None = None
-    priority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -162,7 +127,7 @@ def _check_model(asked: AskedInput, model: ServedModel) -> None:
 
 def _encode(asked: AskedInput, model: ServedModel) -> tuple[str, Sequence[int]]:
     """The name of the input's field, and its ids."""
-    match asked.prompt, asked.token_ids, asked.messages:
+    match asked.prompt, asked.token_ids, asked.chat.messages if asked.chat else None:
         case str(prompt), None, None:
             encoder = _encoder_for("prompt", len(prompt), model)
             _check_unicode("prompt", prompt)

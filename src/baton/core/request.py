@@ -57,6 +57,7 @@ class Record:
 class Finish(Enum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"  # what the scheduler makes of STOP when the text had calls
 
 
 class Token(NamedTuple):
