@@ -1,0 +1,98 @@
+"""What Client and AsyncClient share: their settings and their channel."""
+
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from baton_client._attempts import Attempts
+from baton_client._options import CallOptions
+
+_CHANNEL_OPTIONS: dict[str, int | str] = {
+    # A whole reply with many choices and logprobs passes the default of 4 MiB.
+    "grpc.max_receive_message_length": -1,
+    # Pings keep a silent call open through load balancers, and find a server that has vanished.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    # Between two tries to connect every call fails at once, and by default that wait grows to two minutes.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # A new client must not inherit the backoff of an old one.
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+Stub = TypeVar("Stub")
+
+
+class BaseClient(ABC, Generic[Stub]):
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        tls: bool | grpc.ChannelCredentials = False,
+        timeout: float = 600.0,
+        max_retries: int = 2,
+        channel_options: Mapping[str, int | str] | None = None,
+    ) -> None:
+        """Connects at the first call.
+
+        Args:
+            address: `host:port` of the scheduler's gRPC port, or any other gRPC target.
+            api_key: Sent as `authorization: Bearer`.
+            tls: True to trust gRPC's default roots, or what `grpc.ssl_channel_credentials` returns.
+            timeout: Seconds for each call that sets none; `math.inf` for no deadline.
+            max_retries: How often a call is made again while the server is overloaded or unavailable.
+            channel_options: gRPC's channel arguments, which override the client's.
+        """
+        if not address or address.startswith(("http://", "https://")):
+            raise ValueError(f"address is {address!r}, but must be the host:port of Baton's gRPC port")
+        if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+            raise ValueError("api_key must be printable ASCII, not empty and without spaces or line ends")
+        if not isinstance(tls, bool | grpc.ChannelCredentials):
+            raise TypeError(f"tls is of type {type(tls).__name__}, but must be a bool or grpc.ChannelCredentials")
+        if max_retries < 0:
+            raise ValueError(f"max_retries is {max_retries}, but must be 0 or more")
+        self._address, self._tls = address, tls
+        self._channel_options = list((_CHANNEL_OPTIONS | dict(channel_options or {})).items())
+        self._metadata = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._timeout_s, self._max_retries = timeout, max_retries
+        self._lock = threading.Lock()
+        self._channel: Any = None
+        self._stub: Stub | None = None
+        self._closed = False
+
+    @abstractmethod
+    def _connect(self) -> Stub:
+        """Calls `_open_channel`, and makes a stub on it."""
+
+    def _service(self) -> Stub:
+        """The channel is made late, so that a client may be made before a fork and before its event loop."""
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("this client is closed")
+            self._stub = self._stub or self._connect()
+            return self._stub
+
+    def _open_channel(self, api: Any) -> Any:
+        """`api` is the module `grpc` or `grpc.aio`."""
+        if self._tls is False:
+            self._channel = api.insecure_channel(self._address, self._channel_options)
+        else:
+            credentials = grpc.ssl_channel_credentials() if self._tls is True else self._tls
+            self._channel = api.secure_channel(self._address, credentials, self._channel_options)
+        return self._channel
+
+    def _retire_channel(self) -> Any:
+        """Refuses further calls. Returns the channel to close, if there is one."""
+        with self._lock:
+            self._closed = True
+            return self._channel
+
+    def _attempts(self, options: CallOptions) -> Attempts:
+        timeout_s = options.get("timeout")
+        metadata = self._metadata | dict(options.get("metadata") or {})
+        return Attempts(self._timeout_s if timeout_s is None else timeout_s, self._max_retries, metadata)
