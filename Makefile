@@ -30,7 +30,7 @@ test-interop: $(TOOLS)
 	$(PYTHON) -m pytest -m interop
 
 test-gpu: $(TOOLS)
-	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m pytest -m gpu tests/kernels/cuda tests/engine tests/gpu
 
 kernel-report: $(TOOLS)
 	$(PYTHON) scripts/kernel_report.py
