@@ -18,20 +18,20 @@ def _mix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = x + np.uint64(_WIDE_STEP)
     x = (x ^ (x >> 30)) * np.uint64(_WIDE_FIRST)
     x = (x ^ (x >> 27)) * np.uint64(_WIDE_SECOND)
-    return x ^ (x >> 31)
+    return x ^ (x >> np.uint64(31))
 
 
 def _mix32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x = (x ^ (x >> 16)) * np.uint32(MIX_FIRST)
     x = (x ^ (x >> 15)) * np.uint32(MIX_SECOND)
-    return x ^ (x >> 16)
+    return x ^ (x >> np.uint32(16))
 
 
 def draw_keys(
     seeds: NDArray[np.uint64], choices: NDArray[np.uint64], positions: NDArray[np.uint64]
 ) -> NDArray[np.int32]:
     """[draws, 2]: 64 bits for each draw, from which a kernel derives the noise of every token."""
-    return _mix64(_mix64(seeds) ^ (choices << 32 | positions)).view(np.int32).reshape(-1, 2)
+    return _mix64(_mix64(seeds) ^ (choices << np.uint64(32) | positions)).view(np.int32).reshape(-1, 2)
 
 
 def gumbel(keys: NDArray[np.int32], vocab_size: int) -> NDArray[np.float32]:

@@ -44,8 +44,8 @@ class ReferenceKernels:
         self, qkv: Tensor, batch: Batch, pool: Tensor, layer: int, rope: Rope, norms: HeadNorms | None
     ) -> Tensor:
         _, kv_heads, _, _, block_size, head_size = pool.shape
-        heads = qkv.float().unflatten(1, (-1, head_size))
-        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        heads = torch.unflatten(qkv.float(), 1, (-1, head_size))
+        queries, keys, values = torch.split(heads, [heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms:
             queries, keys = _rms_norm(queries, norms.query, norms.eps), _rms_norm(keys, norms.key, norms.eps)
         cos, sin = rope.cos[batch.positions, None], rope.sin[batch.positions, None]
@@ -63,7 +63,7 @@ class ReferenceKernels:
             context = pool[batch.block_tables[table + seen // block_size], :, layer, :, seen % block_size]
             keys, values = context.float().unbind(2)  # [context, KV heads, head size]
             rows = slice(starts[i], starts[i + 1])
-            grouped = queries[rows].float().unflatten(1, (kv_heads, -1))
+            grouped = torch.unflatten(queries[rows].float(), 1, (kv_heads, -1))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * head_size**-0.5
             distance = batch.positions[rows, None] - seen
             scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)

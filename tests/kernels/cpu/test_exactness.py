@@ -132,8 +132,9 @@ def test_recording_a_step_never_lets_go_of_the_gil(kernels, dtype):
     """Each release would cost a whole switch interval beside a busy thread."""
     model = Model(kernels, dtype)
     batches = [batch_on("cpu", [Chunk(0, PROMPT[:count], range(BLOCKS), 1)], 16) for count in range(1, 40)]
-    with kernels.step(1):
-        model.decoder.forward(batches[-1], model.pool)  # the buffers get their size
+    for batch in batches[::-1]:  # the buffers get their size, and the outgrown ones are unmapped
+        with kernels.step(1):
+            model.decoder.forward(batch, model.pool)
     turns, stop, interval = [], threading.Event(), sys.getswitchinterval()
 
     def take_turns():
@@ -141,7 +142,7 @@ def test_recording_a_step_never_lets_go_of_the_gil(kernels, dtype):
             turns.append(None)
 
     rival = threading.Thread(target=take_turns)
-    gc.collect()  # freeing the tensors of an earlier test would let go of it
+    gc.disable()  # freeing the tensors of an earlier test would let go of it
     sys.setswitchinterval(100)
     rival.start()
     try:
@@ -154,3 +155,4 @@ def test_recording_a_step_never_lets_go_of_the_gil(kernels, dtype):
         stop.set()
         rival.join()
         sys.setswitchinterval(interval)
+        gc.enable()

@@ -6,7 +6,7 @@ position that a row does not see adds an exact zero, so a row's bits do not depe
 
 import math
 
-from baton.kernels.cpu.language import Floats, Ints, Operands, Stored, inline
+from baton.kernels.cpu.language import Floats, Ints, Longs, Operands, Stored, inline
 from baton.kernels.cpu.matmul import operand_row
 from baton.kernels.cpu.target import LANES, TILE_COLUMNS, TILE_ROWS
 from baton.kernels.cpu.vector import (
@@ -19,6 +19,7 @@ from baton.kernels.cpu.vector import (
     local,
     local_longs,
     maximum,
+    prefetch_once,
     splat,
     store,
     tile,
@@ -86,6 +87,14 @@ def _copy_written(values: Stored, tokens: int, head_size: int, out: Stored) -> N
         out[whole * head_size + 2 * i] = values[whole * head_size + 2 * i]
 
 
+@inline
+def _fetch_keys(pool: Stored, keys: Longs, first: int, end: int, head_size: int, block_size: int) -> None:
+    """Asks early for the strips from `first` up to `end`: the CPU cannot guess where the next block lies."""
+    for strip in range(first, end):
+        for dimension in range(0, head_size, interleave(pool)):
+            prefetch_once(pool + (keys[strip] + dimension * block_size))
+
+
 def attend(
     task: int,
     queries: Floats,
@@ -150,6 +159,9 @@ def attend(
                 if low >= high:
                     continue
                 for strip in range(low, high, 2):
+                    if rows < TILE_ROWS:  # decoding, which is bound by memory
+                        upcoming = strip + 2 if strip > low else low
+                        _fetch_keys(pool, keys, upcoming, min(strip + 4, high), head_size, block_size)
                     steps = (keys[min(strip + 1, high - 1)] - keys[strip], block_size * pair)
                     tile(
                         height,

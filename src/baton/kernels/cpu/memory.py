@@ -51,10 +51,10 @@ class WeightArena:
 
         whole = torch.int32 if pair == 2 else self._dtype  # a pair moves faster as one word
         group = max((1 << 20) // (TILE_COLUMNS * depth), 1)  # padding copies, so it takes a few panels at a time
-        for source, target in zip(weight.split(group * TILE_COLUMNS), panels.split(group), strict=True):
+        for source, target in zip(torch.split(weight, group * TILE_COLUMNS), torch.split(panels, group), strict=True):
             padded = torch.zeros(len(target) * TILE_COLUMNS, depth, dtype=self._dtype)
             padded[: len(source), :terms] = source
-            target.view(whole)[..., 0] = padded.view(whole).unflatten(0, (-1, TILE_COLUMNS)).transpose(1, 2)
+            target.view(whole)[..., 0] = padded.view(whole).view(len(target), TILE_COLUMNS, -1).transpose(1, 2)
 
         padded_bias = torch.zeros(width, dtype=torch.float32)
         if bias is not None:

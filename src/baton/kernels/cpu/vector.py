@@ -299,8 +299,9 @@ def tile(
     start, out: (first row, stride).
     ahead: (where prefetching starts, its step for each term or pair).
     """
-    groups = [cgutils.unpack_tuple(b, group) for group in (out, start, strips, steps, ahead)]
-    arguments = [rows, *groups[0], *groups[1], x.address, weights.address, *groups[2], *groups[3], *groups[4]]
+    outs, starts = cgutils.unpack_tuple(b, out), cgutils.unpack_tuple(b, start)
+    rest = [value for pair in (strips, steps, ahead) for value in cgutils.unpack_tuple(b, pair)]
+    arguments: list[Value] = [rows, *outs, *starts, x.address, weights.address, *rest]
     signature = ir.FunctionType(_VOID, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(b.module, signature, f"tile_{x.element}_{weights.element}")
     if function.is_declaration:
