@@ -7,7 +7,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from baton_client._errors import BatonError, OverloadedError, UnavailableError
+import grpc
+
+from baton_client._errors import BatonError, DeadlineExceededError, OverloadedError, UnavailableError
 
 try:
     from opentelemetry.propagate import inject as _inject_trace_context
@@ -39,7 +41,9 @@ class Attempts:
     def keywords(self) -> dict[str, Any]:
         """For the stub's method, to make the next attempt."""
         left_s = self._left_s()
-        return {"timeout": max(left_s, 0) if left_s < MAX_TIMEOUT_S else None, "metadata": self._metadata}
+        if left_s <= 0:  # gRPC would send the request all the same
+            raise DeadlineExceededError("the timeout passed before the call", grpc.StatusCode.DEADLINE_EXCEEDED)
+        return {"timeout": left_s if left_s < MAX_TIMEOUT_S else None, "metadata": self._metadata}
 
     def wait_after(self, error: BatonError) -> float:
         """The seconds until the next attempt. Raises `error` if there is to be none."""

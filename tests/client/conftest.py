@@ -1,0 +1,3 @@
+from tests.support.clients import connect
+
+__all__ = ["connect"]
