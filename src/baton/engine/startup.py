@@ -70,6 +70,10 @@ def _load(
     dtype: torch.dtype = getattr(torch, spec.dtype if settings.dtype == "auto" else settings.dtype)
     token_budget = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
     limits = Limits(settings.block_size, settings.max_num_seqs, token_budget, context_limit(spec, model.max_model_len))
+    threads = settings.threads or _usable_cores()
+    if not on_gpu:
+        torch.set_num_threads(threads)  # or workers that pack their weights side by side spin on each other's cores
+        progress("compiling kernels")  # Numba does so as its set opens, Triton at each kernel's first launch
     kernels = _open_kernels(settings, spec, dtype, target)
 
     block_shape = (spec.kv_heads, spec.layers, 2, limits.block_size, spec.head_size)
@@ -93,10 +97,10 @@ def _load(
 
     def runner_with(blocks: int) -> Runner:
         pool = device.allocate_pool((blocks + 1, *block_shape), dtype)
-        return Runner(spec, decoder, device, pool, limits, settings.threads or _usable_cores())
+        return Runner(spec, decoder, device, pool, limits, threads)
 
-    progress("compiling kernels")
     if on_gpu:
+        progress("compiling kernels")
         peak = _peak_memory(lambda: rehearse(runner_with(0), at_full_size=True))
         free, total = torch.cuda.mem_get_info(target)
         blocks = memory.gpu_pool_blocks(
