@@ -25,6 +25,7 @@ lint: $(TOOLS)
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()'
 	$(PYTHON) scripts/generate_stubs.py --check
 	$(PYTHON) scripts/generate_settings_page.py --check
+	$(PYTHON) scripts/generate_api_reference.py --check
 
 test-interop: $(TOOLS)
 	$(PYTHON) -m pytest -m interop
@@ -46,6 +47,7 @@ bench-gpu: $(TOOLS)
 generated: $(TOOLS)
 	$(PYTHON) scripts/generate_stubs.py
 	$(PYTHON) scripts/generate_settings_page.py
+	$(PYTHON) scripts/generate_api_reference.py
 
 .venv/runtime-installed: pyproject.toml constraints.txt
 	python3 -m venv .venv
