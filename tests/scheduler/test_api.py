@@ -107,8 +107,9 @@ def test_choices_end_one_by_one_with_their_logprobs(fleet, worker):
         (0, " two", ids_of("two"), pb.FINISH_REASON_LENGTH),
         (1, " one ", ids_of("one two three"), pb.FINISH_REASON_STOP),
     ]
-    top = [{"token_id": 4, "logprob": -0.25}, {"token_id": 5, "logprob": -1.0}]
-    expected = [pb.TokenLogprobs(token_id=id, logprob=-0.5, top=top) for id in ids_of("one two three")]
+    top = [{"token_id": 4, "logprob": -0.25, "token": b"[/INST]"}, {"token_id": 5, "logprob": -1.0, "token": b"\0"}]
+    words = zip(ids_of("one two three"), [b" one", b" two", b" three"], strict=True)
+    expected = [pb.TokenLogprobs(token_id=id, logprob=-0.5, top=top, token=word) for id, word in words]
     assert (list(reply.choices[1].logprobs), reply.usage.output_tokens) == (expected, 4)
 
 

@@ -31,8 +31,8 @@ def deltas(token_bytes, ids, stops=(), finish=Finish.LENGTH):
     """The text that each token releases, up to the choice's end, and why it ended."""
     choice, texts, ending = ChoiceText(token_bytes, stops), [], None
     for count, id in enumerate(ids, 1):
-        text, ending = choice.add(id, finish if count == len(ids) else None)
-        texts.append(text)
+        said, ending = choice.add(id, finish if count == len(ids) else None)
+        texts.append(said.text)
         if ending:
             break
     return texts, ending
@@ -50,7 +50,7 @@ def test_an_emoji_is_held_back_until_it_is_whole(tokenizer):
     assert "".join(texts[:-1]).strip() == ""
 
 
-@pytest.mark.parametrize("finish", Finish)
+@pytest.mark.parametrize("finish", [Finish.STOP, Finish.LENGTH])
 def test_half_a_character_is_flushed_at_the_end(tokenizer, finish):
     ids = tokenizer.encode("🦩", add_special_tokens=False).ids[:-1] + [EOS] * (finish is Finish.STOP)
     assert "".join(deltas(TokenBytes(tokenizer), ids, finish=finish)[0]).strip() == "\ufffd"

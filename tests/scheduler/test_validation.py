@@ -1,15 +1,15 @@
 from dataclasses import replace
 from math import inf, nan
-from types import SimpleNamespace
 
 import pytest
 
 from baton.core.request import Sampling
 from baton.errors import StartError
 from baton.settings import ModelSettings, SchedulerSettings
+from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedMessage, AskedSampling
 from baton_scheduler.errors import InvalidRequest, UnknownModel
 from baton_scheduler.model import load_model
-from baton_scheduler.validation import Asked, AskedInput, AskedSampling, tokenize, validate
+from baton_scheduler.validation import tokenize, validate
 from tests.support.pieces import EOS, VOCAB_SIZE, write_model
 
 FLOATS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -19,11 +19,13 @@ def ask(**fields):
     def take(kind):
         return {name: fields.pop(name) for name in kind.__dataclass_fields__ if name in fields}
 
+    if "messages" in fields:
+        fields["chat"] = AskedChat(**take(AskedChat))
     return Asked(AskedInput(**take(AskedInput) or {"prompt": "hello"}), AskedSampling(**take(AskedSampling)), **fields)
 
 
 def says(role="user", content="hello"):
-    return SimpleNamespace(role=role, content=content)
+    return AskedMessage(role, content)
 
 
 def load(folder, load_format="safetensors", **settings):
@@ -81,7 +83,7 @@ def test_another_model_is_unknown(pieces_model):
 @pytest.mark.parametrize("fields", [{"prompt": "a" * 30_000_000}, {"messages": [says(content="a" * 100_000)] * 300}])
 def test_huge_text_is_refused_before_it_is_tokenised(pieces_model, fields):
     unusable = replace(pieces_model, encoder=object())
-    with pytest.raises(InvalidRequest, match="has 30000000 characters"):
+    with pytest.raises(InvalidRequest, match="characters or more, but at most 131072 are read"):
         validate(ask(**fields), unusable, None)
 
 

@@ -44,6 +44,9 @@ class Alternation:
     def __init__(self, vocabulary=VOCABULARY):
         self.words, self.count = -(-vocabulary // 32), 0
 
+    def ready(self):
+        return True
+
     def mask(self):
         return np.full(self.words, 0x55555555 << self.count % 2, np.uint32).view(np.int32)
 

@@ -201,6 +201,9 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
     async def emptied(self):
         await until(lambda: not any(member.held for member in self.members.values() if not member.task.done()))
 
+    async def GetVocabulary(self, request, context):
+        return fleet_pb2.GetVocabularyResponse()
+
     async def Attach(self, requests, context):
         requests = aiter(requests)
         member = self.members[(await anext(requests)).hello.boot_id]

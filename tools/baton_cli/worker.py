@@ -16,6 +16,7 @@ from baton.core.events import News
 from baton.engine.loop import EngineLoop
 from baton.engine.runner import Runner
 from baton.engine.startup import load_runner
+from baton.grammar.constraints import Grammars
 from baton.models.source import fetch
 from baton.rpc.endpoints import join_address, open_server
 from baton.rpc.protocol import PROTOCOL
@@ -102,8 +103,10 @@ async def work(runner: Runner, hello: fleet_pb2.Hello, settings: WorkerSettings,
     def publish(item: News) -> None:
         loop.call_soon_threadsafe(news.put_nowait, item)
 
-    engine = EngineLoop(runner, publish)
-    with closing(open_transport(settings.kv_transport, runner.pool, hello.boot_id, server)) as transport:
+    grammars = Grammars(wake=lambda: engine.wake())
+    engine: EngineLoop = EngineLoop(runner, publish, grammars)
+    transport = open_transport(settings.kv_transport, runner.pool, hello.boot_id, server)
+    with closing(transport), closing(grammars):
         stepping = on_thread("engine", engine.run)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -119,7 +122,7 @@ async def work(runner: Runner, hello: fleet_pb2.Hello, settings: WorkerSettings,
                     transport=transport,
                     tasks=tasks,
                 )
-                services = _Services(worker)
+                services = _Services(worker, grammars)
                 add_PrefillServiceServicer_to_server(services.prefill, server)
                 await server.start()
                 tasks.create_task(services.relay(news))
@@ -136,9 +139,9 @@ async def work(runner: Runner, hello: fleet_pb2.Hello, settings: WorkerSettings,
 class _Services:
     """Gives each order and each of the engine's events to the service whose attempt it is."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, grammars: Grammars) -> None:
         self.prefill, self.decode = PrefillService(worker), DecodeService(worker)
-        self._worker = worker
+        self._worker, self._grammars = worker, grammars
 
     async def relay(self, queue: asyncio.Queue[News]) -> None:
         while True:
@@ -146,6 +149,10 @@ class _Services:
             self._worker.outbox.add_news(news)
             for event in news.events:
                 (self.prefill if event.attempt in self.prefill else self.decode).hear(event)
+
+    def learn(self, vocabulary: fleet_pb2.GetVocabularyResponse) -> None:
+        if vocabulary.tokens:
+            self._grammars.learn(vocabulary.tokens, vocabulary.end_token_ids)
 
     def attached(self) -> None:
         self._worker.post(lambda batcher: batcher.pool.restate_cache())

@@ -16,15 +16,17 @@ from baton.core.request import Attempt, Rank, Record
 from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes, token_from_proto
 from baton.rpc.stubs import fleet_pb2
 from baton_scheduler.asked import Asked, AskedInput
-from baton_scheduler.errors import Overloaded, RequestError, ShuttingDown, TooMuchUnread
+from baton_scheduler.errors import InvalidRequest, Overloaded, RequestError, ShuttingDown, TooMuchUnread
 from baton_scheduler.journal import Journal
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Pacer, Reply
+from baton_scheduler.structure.grammars import Grammar
+from baton_scheduler.structure.trials import Trials
 from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.validation import ServedModel, ValidRequest, tokenize, validate
 
-MAX_PREPARING = 8192  # requests that wait to be tokenised
+MAX_PREPARING = 8192  # requests that wait to be tokenised, or for their grammar's trial
 
 Send = Callable[[fleet_pb2.Order], None]
 T = TypeVar("T")
@@ -34,6 +36,7 @@ class _Live(NamedTuple):
     journal: Journal
     texts: list[ChoiceText]
     reply: Reply
+    grammar: Grammar | None
 
 
 class Coordinator:
@@ -41,6 +44,7 @@ class Coordinator:
         self.model = model
         self.dispatcher = dispatcher
         self._text_threads = text_threads
+        self._trials = Trials(model.vocab_size)
         self._arrivals = itertools.count()
         self._preparing = 0
         self._pacer = Pacer()
@@ -54,6 +58,7 @@ class Coordinator:
 
     def close(self) -> None:
         self._closed = True
+        self._trials.close()
         for request_id in list(self._live):
             self._drop(request_id, ShuttingDown("the scheduler is shutting down"))
         self._carry_out()
@@ -61,7 +66,7 @@ class Coordinator:
     # For the fronts. These raise RequestError.
 
     async def tokenize(self, asked: AskedInput) -> list[int]:
-        return await self._off_loop(lambda: list(tokenize(asked, self.model)))
+        return await self._off_loop(self._text_threads, lambda: list(tokenize(asked, self.model)))
 
     @asynccontextmanager
     async def generate(self, asked: Asked, journal: Journal) -> AsyncIterator[Reply]:
@@ -75,7 +80,9 @@ class Coordinator:
             request = validate(asked, self.model, largest.capacity if largest else None)
             return request, block_hashes(request.prompt_ids, block_size, b"") if block_size else []
 
-        request, hashes = await self._off_loop(prepare)
+        request, hashes = await self._off_loop(self._text_threads, prepare)
+        if (grammar := request.grammar) and not self._closed and not self._trials.has_passed(grammar):
+            await self._off_loop(self._trials.threads, lambda: self._trials.check(grammar))
         if self._closed:
             raise ShuttingDown("the scheduler is shutting down")
         record = Record(
@@ -87,12 +94,13 @@ class Coordinator:
             stop_token_ids=request.stop_token_ids,
             choices=tuple(range(request.n)),
             block_hashes=tuple(hashes),
+            grammar=grammar.text if grammar else "",
         )
-        texts = [ChoiceText(self.model.token_bytes, request.stops) for _ in record.choices]
+        texts = [ChoiceText(self.model.token_bytes, request.stops, request.form) for _ in record.choices]
         reply = Reply(request.sampling.logprobs or 0, self._pacer)
         self.dispatcher.submit(record, block_size)
         try:
-            self._live[journal.request_id] = _Live(journal, texts, reply)
+            self._live[journal.request_id] = _Live(journal, texts, reply, grammar)
             journal.queued(len(request.prompt_ids), request.sampling.seed)
             self._carry_out()
             yield reply
@@ -101,12 +109,12 @@ class Coordinator:
                 self.dispatcher.abandon(journal.request_id)
                 self._carry_out()
 
-    async def _off_loop(self, work: Callable[[], T]) -> T:
+    async def _off_loop(self, threads: Executor, work: Callable[[], T]) -> T:
         if self._preparing >= MAX_PREPARING:
-            raise Overloaded(f"{self._preparing} requests are waiting to be tokenised; try again later")
+            raise Overloaded(f"{self._preparing} requests are waiting to be read; try again later")
         self._preparing += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._text_threads, work)
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self._preparing -= 1
 
@@ -136,6 +144,11 @@ class Coordinator:
         for back in report.returned:
             attempt = attempt_from_proto(back.attempt)
             dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
+        for failed in report.failed:
+            if dispatcher.is_current(attempt := attempt_from_proto(failed.attempt)):
+                grammar = self._live[attempt.request_id].grammar
+                assert grammar, "only a grammar can fail"
+                self._drop(attempt.request_id, InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}"))
         worker.cached.difference_update(split_hashes(report.evicted_hashes))
         worker.cached.update(split_hashes(report.cached_hashes))
         if report.HasField("load"):
@@ -149,13 +162,13 @@ class Coordinator:
             attempt, choice, position, token, finish = token_from_proto(message)
             if not self.dispatcher.token(worker, attempt, choice, position, token.id, finish is not None):
                 continue
-            journal, texts, reply = self._live[attempt.request_id]
+            journal, texts, reply, _ = self._live[attempt.request_id]
             journal.emitted(worker.id, now_s)
-            text, ending = texts[choice].add(token.id, finish)
+            said, ending = texts[choice].add(token.id, finish)
             if ending and not finish:
                 self.dispatcher.stop(attempt, choice)
             try:
-                reply.add(choice, text, token, ending)
+                reply.add(choice, said, token, ending)
             except TooMuchUnread as error:
                 self._drop(attempt.request_id, error)
 

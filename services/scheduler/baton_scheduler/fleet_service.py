@@ -94,6 +94,12 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         context.set_code(grpc.StatusCode.UNAVAILABLE)
         context.set_details(stay.dismissal.result())
 
+    async def GetVocabulary(
+        self, request: fleet_pb2.GetVocabularyRequest, context: object
+    ) -> fleet_pb2.GetVocabularyResponse:
+        model = self._coordinator.model
+        return fleet_pb2.GetVocabularyResponse(tokens=model.vocabulary, end_token_ids=sorted(model.end_token_ids))
+
     async def GetStatus(self, request: fleet_pb2.GetStatusRequest, context: object) -> fleet_pb2.GetStatusResponse:
         dispatcher = self._coordinator.dispatcher
         usable = set(dispatcher.usable)

@@ -1,29 +1,25 @@
-"""InferenceService, the public gRPC API. It converts messages and decides nothing."""
+"""InferenceService, the public gRPC API. It decides nothing."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import grpc
 import structlog
 from google.protobuf.message import DecodeError, Message
 
-from baton.core.request import Finish
 from baton_client.v1 import inference_pb2 as pb
-from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedMessage, AskedSampling
 from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.errors import InvalidRequest, RequestError
 from baton_scheduler.grpc_errors import abort
+from baton_scheduler.grpc_messages import asked, asked_input, conclude, extend
 from baton_scheduler.journal import Journal
-from baton_scheduler.reply import Delta, Reply
+from baton_scheduler.reply import Reply
 
 log = structlog.get_logger()
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-
-_FINISH_REASONS = {Finish.STOP: pb.FINISH_REASON_STOP, Finish.LENGTH: pb.FINISH_REASON_LENGTH}
 
 Context = grpc.aio.ServicerContext[bytes, Any]
 M = TypeVar("M", bound=Message)
@@ -49,9 +45,9 @@ class InferenceService:
             choices: dict[int, pb.Choice] = {}
             async for deltas, _ in reply.updates(streaming=False):
                 for delta in deltas:
-                    _extend(choices.setdefault(delta.index, pb.Choice()), delta)
+                    extend(choices.setdefault(delta.index, pb.Choice()), delta, self._coordinator.model)
             response = pb.GenerateResponse(request_id=journal.request_id, choices=[choices[i] for i in sorted(choices)])
-            _conclude(response, journal)
+            conclude(response, journal)
             return response
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
@@ -59,14 +55,14 @@ class InferenceService:
             async for deltas, last in reply.updates(streaming=True):
                 response = pb.GenerateResponse(request_id=journal.request_id)
                 for delta in deltas:
-                    _extend(response.choices.add(), delta)
+                    extend(response.choices.add(), delta, self._coordinator.model)
                 if last:
-                    _conclude(response, journal)
+                    conclude(response, journal)
                 await _sent(context.write(response))
 
     async def _tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
         try:
-            ids = await self._coordinator.tokenize(_asked_input(_parse(pb.TokenizeRequest, data)))
+            ids = await self._coordinator.tokenize(asked_input(_parse(pb.TokenizeRequest, data)))
         except RequestError as error:
             await abort(context, error, {})
         return pb.TokenizeResponse(token_ids=ids)
@@ -83,7 +79,7 @@ class InferenceService:
         ids = {"request_id": journal.request_id, "trace_id": journal.route.trace_id}
         try:
             with journal:
-                async with self._coordinator.generate(_asked(_parse(pb.GenerateRequest, data)), journal) as reply:
+                async with self._coordinator.generate(asked(_parse(pb.GenerateRequest, data)), journal) as reply:
                     first = (
                         ("x-baton-request-id", journal.request_id),
                         ("x-baton-trace-id", journal.route.trace_id),
@@ -110,45 +106,3 @@ def _parse(kind: type[M], data: bytes) -> M:
         return kind.FromString(data)
     except DecodeError as error:
         raise InvalidRequest("request", f"must be valid protobuf with UTF-8 strings: {error}") from None
-
-
-def _asked_input(request: pb.GenerateRequest | pb.TokenizeRequest) -> AskedInput:
-    kind = request.WhichOneof("input")
-    return AskedInput(
-        model=request.model,
-        prompt=request.prompt if kind == "prompt" else None,
-        token_ids=request.token_ids.ids if isinstance(request, pb.GenerateRequest) and kind == "token_ids" else None,
-        chat=AskedChat([AskedMessage(m.role, m.content) for m in request.chat.messages]) if kind == "chat" else None,
-    )
-
-
-def _asked(request: pb.GenerateRequest) -> Asked:
-    return Asked(
-        input=_asked_input(request),
-        sampling=AskedSampling(**{field.name: value for field, value in request.sampling.ListFields()}),
-        max_tokens=request.max_tokens if request.HasField("max_tokens") else None,
-        stop=request.stop,
-        stop_token_ids=request.stop_token_ids,
-        ignore_eos=request.ignore_eos,
-        n=request.n if request.HasField("n") else None,
-        logprobs=request.logprobs if request.HasField("logprobs") else None,
-        priority=request.priority,
-    )
-
-
-def _extend(choice: pb.Choice, delta: Delta) -> None:
-    choice.index = delta.index
-    choice.text += "".join(delta.texts)
-    for token in delta.tokens:
-        choice.token_ids.append(token.id)
-        if token.logprob is not None:
-            top = choice.logprobs.add(token_id=token.id, logprob=token.logprob).top
-            for token_id, logprob in token.top:
-                top.add(token_id=token_id, logprob=logprob)
-    if delta.finish:
-        choice.finish_reason = _FINISH_REASONS[delta.finish]
-
-
-def _conclude(response: pb.GenerateResponse, journal: Journal) -> None:
-    response.usage.CopyFrom(pb.Usage(**asdict(journal.usage)))
-    response.route.CopyFrom(pb.Route(**asdict(journal.route)))

@@ -14,6 +14,7 @@ from baton.models.source import fetch
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_scheduler.asked import AskedSampling
 from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.text.dialects import MARKERS
 from baton_scheduler.text.output import TokenBytes
 from baton_scheduler.text.prompts import PromptEncoder
 from baton_scheduler.validation import ServedModel, check_sampling
@@ -48,6 +49,14 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
     end_tokens: set[object] = set()
     for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None)):
         end_tokens.update(ids if isinstance(ids, list) else [ids])
+    end_token_ids = frozenset(id for id in end_tokens if isinstance(id, int) and 0 <= id < spec.vocab_size)
+
+    added = {} if tokenizer is None else tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    marker_ids = {token.content: id for id, token in added.items() if token.content in MARKERS and id < spec.vocab_size}
+    token_bytes: dict[int, bytes] = defaultdict(bytes) if tokenizer is None else TokenBytes(tokenizer.backend_tokenizer)
+    token_bytes.update({id: marker.encode() for marker, id in marker_ids.items()})
+    grammar_ids = range(spec.vocab_size if tokenizer is not None and end_token_ids else 0)
+
     max_tokens = generation.get("max_new_tokens")
     return ServedModel(
         name=scheduler.served_model_name or settings.model,
@@ -58,9 +67,12 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
         max_output_tokens=scheduler.max_output_tokens,
         default_max_tokens=max_tokens if isinstance(max_tokens, int) and max_tokens > 0 else DEFAULT_MAX_TOKENS,
         default_sampling=_default_sampling(generation, spec.vocab_size),
-        end_token_ids=frozenset(id for id in end_tokens if isinstance(id, int) and 0 <= id < spec.vocab_size),
+        end_token_ids=end_token_ids,
         encoder=None if tokenizer is None else PromptEncoder(tokenizer),
-        token_bytes=defaultdict(bytes) if tokenizer is None else TokenBytes(tokenizer.backend_tokenizer),
+        token_bytes=token_bytes,
+        vocabulary=[b"" if id in end_token_ids else token_bytes[id] for id in grammar_ids],
+        marker_ids=marker_ids,
+        control_names={id: token.content.encode() for id, token in added.items()},
     )
 
 

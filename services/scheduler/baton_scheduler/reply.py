@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from baton.core.request import Finish, Token
 from baton_scheduler.errors import RequestError, TooMuchUnread
-from baton_scheduler.text.parts import ToolCall
+from baton_scheduler.text.parts import Said, ToolCall
 
 # Both count tokens, and each of a token's top logprobs as one more.
 MAX_UNREAD = 2**20
@@ -55,7 +55,7 @@ class Reply:
 
     def __init__(self, top_logprobs: int, pacer: Pacer) -> None:
         self._pacer = pacer
-        self._unread: deque[tuple[int, str, Token, Finish | None]] = deque()
+        self._unread: deque[tuple[int, Said, Token, Finish | None]] = deque()
         self._max_unread = MAX_UNREAD // (1 + top_logprobs)
         self._max_per_update = MAX_PER_UPDATE // (1 + top_logprobs)
         self._ended = False
@@ -63,12 +63,12 @@ class Reply:
         self._changed = asyncio.Event()
         self._streaming = False
 
-    def add(self, choice: int, text: str, token: Token, finish: Finish | None) -> None:
+    def add(self, choice: int, said: Said, token: Token, finish: Finish | None) -> None:
         if len(self._unread) >= self._max_unread:
             raise TooMuchUnread(
                 f"{self._max_unread} tokens of the reply are unread; stream it, and read it as fast as it comes"
             )
-        self._unread.append((choice, text, token, finish))
+        self._unread.append((choice, said, token, finish))
         if self._streaming:
             self._pacer.wake(self._changed)
 
@@ -101,9 +101,11 @@ class Reply:
     def _take(self) -> list[Delta]:
         deltas: dict[int, Delta] = {}
         for _ in range(min(len(self._unread), self._max_per_update)):
-            choice, text, token, finish = self._unread.popleft()
+            choice, said, token, finish = self._unread.popleft()
             delta = deltas.get(choice) or deltas.setdefault(choice, Delta(choice))
-            delta.texts.append(text)
+            delta.texts.append(said.text)
+            delta.reasoning += said.reasoning
+            delta.calls += said.calls
             delta.tokens.append(token)
             delta.finish = finish
         return [deltas[choice] for choice in sorted(deltas)]

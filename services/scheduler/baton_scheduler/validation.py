@@ -6,28 +6,23 @@ Sizes are checked before contents, so a front may pass its own containers withou
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple
 
 from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
-from baton_scheduler.asked import Asked, AskedInput, AskedSampling
+from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedSampling
+from baton_scheduler.chat_validation import ToolUse, check_chat
+from baton_scheduler.checks import Allowance, check_count, check_unicode, within
 from baton_scheduler.errors import InvalidRequest, UnknownModel
-from baton_scheduler.limits import (
-    MAX_CHARS_PER_TOKEN,
-    MAX_LISTED_TOKENS,
-    MAX_MESSAGES,
-    MAX_STOP_CHARS,
-    MAX_STOPS,
-    MIN_CHAR_LIMIT,
-)
+from baton_scheduler.limits import MAX_CHARS_PER_TOKEN, MAX_LISTED_TOKENS, MAX_STOP_CHARS, MAX_STOPS, MIN_CHAR_LIMIT
+from baton_scheduler.structure.formats import Format, check_format
+from baton_scheduler.structure.grammars import Grammar, write_grammar
+from baton_scheduler.text.dialects import Dialect, Thinking
 from baton_scheduler.text.prompts import PromptEncoder
-
-ROLES = ("system", "user", "assistant", "tool")
+from baton_scheduler.text.turn import TurnForm
 
 # Smaller values choose the same tokens as 0 and as this, but overflow or vanish in a kernel's float32.
 MIN_TEMPERATURE = 1e-6
 MIN_TOP_P = 1e-9
-
-Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,13 @@ class ServedModel:
     end_token_ids: frozenset[int]
     encoder: PromptEncoder | None  # None: dummy weights without tokenizer files
     token_bytes: Mapping[int, bytes]
+    vocabulary: Sequence[bytes]  # the same for grammars, by id; empty if there can be none
+    marker_ids: Mapping[str, int]  # of those `dialects.MARKERS` that are one token
+    control_names: Mapping[int, bytes]
+
+    def token_label(self, token_id: int) -> bytes:
+        """How logprobs show a token."""
+        return self.token_bytes[token_id] or self.control_names.get(token_id, b"")
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,33 @@ class ValidRequest:
     stop_token_ids: frozenset[int]  # the model's end tokens too, unless they are ignored
     n: int
     priority: int
+    form: TurnForm | None  # None: the output is all text
+    grammar: Grammar | None  # not compiled yet
+
+
+class _Prompt(NamedTuple):
+    field: str
+    ids: Sequence[int]
+    use: ToolUse = ToolUse()
+    thinking: Thinking = Thinking.NO
+    dialect: Dialect | None = None
 
 
 def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidRequest:
     """`capacity` is the longest sequence that a worker can hold, if there is one. Tokenises, after the cheap checks."""
     _check_model(asked.input, model)
     sampling = check_sampling(asked.sampling, asked.logprobs, model.default_sampling, model.vocab_size)
-    n = _within("n", asked.n, 1, MAX_CHOICES, default=1)
-    priority = _within("priority", asked.priority, -(2**31), 2**31 - 1, default=0)
+    n = within("n", asked.n, 1, MAX_CHOICES, default=1)
+    priority = within("priority", asked.priority, -(2**31), 2**31 - 1, default=0)
     stops = _check_stops(asked.stop, model)
-    _check_count("stop_token_ids", len(asked.stop_token_ids), MAX_LISTED_TOKENS)
+    check_count("stop_token_ids", len(asked.stop_token_ids), MAX_LISTED_TOKENS)
     stop_token_ids = frozenset(_check_ids("stop_token_ids", asked.stop_token_ids, model.vocab_size))
     if not asked.ignore_eos:
         stop_token_ids |= model.end_token_ids
+    answer = check_format(asked.response_format)
 
-    name, ids = _encode(asked.input, model)
+    prompt = _encode(asked.input, model)
+    name, ids = prompt.field, prompt.ids
     if not ids:
         raise InvalidRequest(name, "is empty, but the model needs at least one token to continue")
     context, bound = model.max_model_len, "the model's context"
@@ -80,18 +94,19 @@ def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidReq
         raise InvalidRequest(name, f"has {len(ids)} tokens, but --max-input-tokens allows {model.max_input_tokens}")
     prompt_ids = _check_ids(name, ids, model.vocab_size)
     max_tokens = _check_max_tokens(asked.max_tokens, model, context - len(ids), f"{bound}, which holds {context}")
-    return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority)
+    form, grammar = _check_structure(answer, prompt, asked, model)
+    return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority, form, grammar)
 
 
 def tokenize(asked: AskedInput, model: ServedModel) -> Sequence[int]:
     """Also takes inputs that are too long to generate from, so that callers can find out by how much."""
     _check_model(asked, model)
-    return _encode(asked, model)[1]
+    return _encode(asked, model).ids
 
 
 def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Sampling, vocab_size: int) -> Sampling:
     def option(name: str, low: float, high: float) -> float:
-        return _within(f"sampling.{name}", getattr(asked, name), low, high, default=getattr(defaults, name))
+        return within(f"sampling.{name}", getattr(asked, name), low, high, default=getattr(defaults, name))
 
     temperature = option("temperature", 0, 100)
     if asked.top_p is not None and not 0 < asked.top_p <= 1:
@@ -99,22 +114,22 @@ def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Samplin
     top_k = defaults.top_k if asked.top_k is None else asked.top_k
     if top_k < -1:
         raise InvalidRequest("sampling.top_k", f"is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
-    _check_count("sampling.logit_bias", len(asked.logit_bias), MAX_LISTED_TOKENS)
+    check_count("sampling.logit_bias", len(asked.logit_bias), MAX_LISTED_TOKENS)
     biased = _check_ids("sampling.logit_bias", sorted(asked.logit_bias), vocab_size)
     if logprobs is not None:
-        _within("logprobs", logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size), default=0)
+        within("logprobs", logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size), default=0)
     return Sampling(
         temperature=temperature if temperature >= MIN_TEMPERATURE else 0.0,
         top_k=int(top_k) if 0 < top_k < vocab_size else 0,
         top_p=max(option("top_p", 0, 1), MIN_TOP_P),
         min_p=option("min_p", 0, 1),
         # 53 bits, so that a seed survives JSON readers that hold numbers as doubles.
-        seed=_within("sampling.seed", asked.seed, 0, 2**64 - 1, default=secrets.randbits(53)),
+        seed=within("sampling.seed", asked.seed, 0, 2**64 - 1, default=secrets.randbits(53)),
         presence_penalty=option("presence_penalty", -2, 2),
         frequency_penalty=option("frequency_penalty", -2, 2),
         repetition_penalty=option("repetition_penalty", 0.01, 100),
         logit_bias=tuple(
-            (id, _within(f"sampling.logit_bias[{id}]", asked.logit_bias[id], -100, 100, default=0.0)) for id in biased
+            (id, within(f"sampling.logit_bias[{id}]", asked.logit_bias[id], -100, 100, default=0.0)) for id in biased
         ),
         logprobs=logprobs,
     )
@@ -125,36 +140,43 @@ def _check_model(asked: AskedInput, model: ServedModel) -> None:
         raise UnknownModel(f"model is {asked.model[:100]!r}, but this server has only {model.name!r}")
 
 
-def _encode(asked: AskedInput, model: ServedModel) -> tuple[str, Sequence[int]]:
-    """The name of the input's field, and its ids."""
-    match asked.prompt, asked.token_ids, asked.chat.messages if asked.chat else None:
+def _encode(asked: AskedInput, model: ServedModel) -> _Prompt:
+    match asked.prompt, asked.token_ids, asked.chat:
         case str(prompt), None, None:
-            encoder = _encoder_for("prompt", len(prompt), model)
-            _check_unicode("prompt", prompt)
-            return "prompt", encoder.encode_text(prompt)
+            encoder, allowance = _reader_of("prompt", model)
+            allowance.text("prompt", prompt)
+            return _Prompt("prompt", encoder.encode_text(prompt))
         case None, ids, None if ids is not None:
-            return "token_ids", ids
-        case None, None, messages if messages is not None:
-            if not messages:
-                raise InvalidRequest("chat.messages", "is empty, but must have at least one message")
-            _check_count("chat.messages", len(messages), MAX_MESSAGES)
-            encoder = _encoder_for("chat", sum(len(message.content) for message in messages), model)
-            for index, message in enumerate(messages):
-                if message.role not in ROLES:
-                    problem = f"is {message.role[:40]!r}, but must be one of {', '.join(ROLES)}"
-                    raise InvalidRequest(f"chat.messages[{index}].role", problem)
-                _check_unicode(f"chat.messages[{index}].content", message.content)
-            return "chat", encoder.encode_chat(messages)
+            return _Prompt("token_ids", ids)
+        case None, None, AskedChat() as chat:
+            encoder, allowance = _reader_of("chat", model)
+            conversation, use = check_chat(chat, allowance)
+            chat_ids, thinking = encoder.encode_chat(conversation)
+            return _Prompt("chat", chat_ids, use, thinking, encoder.template.dialect if use.tools else None)
     raise InvalidRequest("input", "must be exactly one of prompt, token_ids and chat")
 
 
-def _encoder_for(name: str, chars: int, model: ServedModel) -> PromptEncoder:
+def _reader_of(name: str, model: ServedModel) -> tuple[PromptEncoder, Allowance]:
     if model.encoder is None:
         raise InvalidRequest(name, "needs a tokenizer, and this model has no tokenizer files; send token_ids")
-    if chars > (limit := max(MAX_CHARS_PER_TOKEN * model.max_model_len, MIN_CHAR_LIMIT)):
-        problem = f"has {chars} characters, but at most {limit} are read for a context of {model.max_model_len} tokens"
-        raise InvalidRequest(name, problem)
-    return model.encoder
+    limit = max(MAX_CHARS_PER_TOKEN * model.max_model_len, MIN_CHAR_LIMIT)
+    return model.encoder, Allowance(name, limit, f"are read for a context of {model.max_model_len} tokens")
+
+
+def _check_structure(
+    answer: Format | None, prompt: _Prompt, asked: Asked, model: ServedModel
+) -> tuple[TurnForm | None, Grammar | None]:
+    use = prompt.use
+    names = frozenset(tool.name for tool in use.tools)
+    form = TurnForm(prompt.thinking, prompt.dialect, names, use.parallel, formatted=answer is not None)
+    if grammar := write_grammar(answer, use, form, model.marker_ids):
+        if not model.vocabulary:
+            raise InvalidRequest(grammar.field, "needs a model with tokenizer files and an end token")
+        if asked.ignore_eos:
+            raise InvalidRequest(
+                "ignore_eos", f"cannot be used with {grammar.field}, whose end only an end token marks"
+            )
+    return form if form.dialect or form.thinking is not Thinking.NO else None, grammar
 
 
 def _check_max_tokens(asked: int | None, model: ServedModel, room: int, bound: str) -> int:
@@ -170,13 +192,13 @@ def _check_max_tokens(asked: int | None, model: ServedModel, room: int, bound: s
 
 
 def _check_stops(stops: Sequence[str], model: ServedModel) -> tuple[str, ...]:
-    _check_count("stop", len(stops), MAX_STOPS)
+    check_count("stop", len(stops), MAX_STOPS)
     if stops and model.encoder is None:
         raise InvalidRequest("stop", "needs a tokenizer, and this model has no tokenizer files; send stop_token_ids")
     for index, stop in enumerate(stops):
         if not 0 < len(stop) <= MAX_STOP_CHARS:
             raise InvalidRequest(f"stop[{index}]", f"has {len(stop)} characters, but must have 1 to {MAX_STOP_CHARS}")
-        _check_unicode(f"stop[{index}]", stop)
+        check_unicode(f"stop[{index}]", stop)
     return tuple(stops)
 
 
@@ -186,23 +208,3 @@ def _check_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...
         if not 0 <= id < vocab_size:
             raise InvalidRequest(name, f"has the token id {id}, but this model's are 0 to {vocab_size - 1}")
     return ids
-
-
-def _check_count(name: str, count: int, most: int) -> None:
-    if count > most:
-        raise InvalidRequest(name, f"has {count} entries, but at most {most} are allowed")
-
-
-def _check_unicode(name: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(name, f"has half a surrogate pair at index {error.start}, which is not text") from None
-
-
-def _within(name: str, value: Number | None, low: Number, high: Number, *, default: Number) -> Number:
-    if value is None:
-        return default
-    if not low <= value <= high:  # true of NaN too
-        raise InvalidRequest(name, f"is {value}, but must be from {low} to {high}")
-    return value

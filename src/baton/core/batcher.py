@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from baton.core.constraint import ConstraintFactory
-from baton.core.events import Emitted, Ended, Event, News, Offered, Prefilled, Returned
+from baton.core.constraint import ConstraintError, ConstraintFactory
+from baton.core.events import Emitted, Ended, Event, Failed, News, Offered, Prefilled, Returned
 from baton.core.plan import Chunk, Draw, StepPlan, pending
 from baton.core.pool import BlockPool
 from baton.core.request import MAX_CHOICES, Attempt, Record, Token
@@ -66,6 +66,8 @@ class Batcher:
             self._events += Returned(record.attempt, (), preempted=False, reason=reason), Ended(record.attempt)
         else:
             self._roster.enqueue(sequence)
+            if self._constraints:
+                self._constraints(record)  # so that it is prepared during the wait for blocks, or the hand-off
 
     def cancel(self, attempt: Attempt, choices: Collection[int] = ()) -> None:
         """Ends those choices, or all. This is also how a source or a destination lets go of its blocks."""
@@ -98,12 +100,17 @@ class Batcher:
         for row, sequence in enumerate(step.rows):
             if sequence.ended:
                 continue
+            try:
+                mask = None if sequence.constraint is None else sequence.constraint.mask()
+            except ConstraintError as error:
+                self._events.append(Failed(sequence.record.attempt, str(error)))
+                self._roster.end(sequence)
+                continue
             record, choices, position = sequence.record, sequence.choices, len(sequence.token_ids)
             is_last = position + 1 - len(record.prompt_ids) >= record.max_tokens
             if not is_last and len(choices) == 1 and sequence.part is Part.WHOLE:
                 sequence.draw = len(draws)
             edits = None if sequence.penalties is None else sequence.penalties.edits
-            mask = None if sequence.constraint is None else sequence.constraint.mask()
             for choice in choices:
                 draws.append(Draw(row, record.sampling, choice, position, edits, mask))
             step.drawn.append((sequence, choices))
@@ -162,6 +169,8 @@ class Batcher:
             start = sequence.planned
             known = start < len(sequence.token_ids)
             if not known and sequence.draw is None:
+                continue
+            if sequence.constraint is not None and not sequence.constraint.ready():
                 continue
             seats -= 1
             draws -= len(sequence.choices)

@@ -60,13 +60,20 @@ class Returned(NamedTuple):
     reason: str
 
 
+class Failed(NamedTuple):
+    """A choice's constraint cannot go on, so the request is to fail. The reason may quote the request."""
+
+    attempt: Attempt
+    reason: str
+
+
 class Ended(NamedTuple):
     """Nothing of an attempt is left to run. It is that attempt's last event."""
 
     attempt: Attempt
 
 
-Event = Admitted | Prefilled | Offered | Reserved | Recalled | Returned | Ended
+Event = Admitted | Prefilled | Offered | Reserved | Recalled | Returned | Failed | Ended
 
 
 class News(NamedTuple):

@@ -52,6 +52,7 @@ class Record:
     emitted_ids: tuple[int, ...] = ()
     cache_salt: bytes = b""
     block_hashes: tuple[bytes, ...] = ()  # of the leading full blocks; a worker computes any that are missing
+    grammar: str = ""  # that each choice's output follows, in llguidance's Lark syntax; empty: none
 
 
 class Finish(Enum):

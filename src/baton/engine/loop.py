@@ -28,10 +28,14 @@ class EngineLoop:
     def post(self, command: Command) -> None:
         self._commands.put(command)
 
+    def wake(self) -> None:
+        """Makes a sleeping loop plan again."""
+        self.post(lambda _: None)
+
     def stop(self) -> None:
         """Makes `run` return after the current iteration."""
         self._stopped = True
-        self.post(lambda _: None)
+        self.wake()
 
     def run(self) -> None:
         while not self._stopped:

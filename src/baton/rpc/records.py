@@ -49,6 +49,7 @@ def record_to_proto(record: Record, trace_context: Mapping[str, str] | None = No
         cache_salt=record.cache_salt,
         block_hashes=b"".join(record.block_hashes),
         trace_context=trace_context,
+        grammar=record.grammar,
     )
 
 
@@ -76,6 +77,7 @@ def record_from_proto(message: record_pb2.Record) -> Record:
         emitted_ids=tuple(message.emitted_ids),
         cache_salt=message.cache_salt,
         block_hashes=split_hashes(message.block_hashes),
+        grammar=message.grammar,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import grpc
 import structlog
 
-from baton.core.events import News, Returned
+from baton.core.events import Failed, News, Returned
 from baton.errors import StartError
 from baton.rpc.endpoints import open_channel
 from baton.rpc.records import attempt_to_proto, fill_token
@@ -39,6 +39,9 @@ class Outbox:
         add = self.report.tokens.add
         for emitted in news.tokens:
             fill_token(add(), emitted)
+        for event in news.events:
+            if isinstance(event, Failed):
+                self.report.failed.add(attempt=attempt_to_proto(event.attempt), reason=event.reason)
         self._cache_changes.update(dict.fromkeys(news.evicted_hashes, False))
         self._cache_changes.update(dict.fromkeys(news.cached_hashes, True))
         self._load.running, self._load.kv_blocks_held = news.running, news.blocks_held
@@ -64,6 +67,9 @@ class Outbox:
 
 
 class Follower(Protocol):
+    def learn(self, vocabulary: fleet_pb2.GetVocabularyResponse) -> None:
+        """Comes before the worker joins, so it may take its time."""
+
     def attached(self) -> None: ...
 
     def obey(self, order: fleet_pb2.Order) -> None: ...
@@ -76,17 +82,9 @@ async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, fo
     """Dials until it is cancelled, waiting for a scheduler that is not up yet. A refusal is a StartError."""
     async with open_channel(address) as channel:
         while True:
-            call = FleetServiceStub(channel).Attach(wait_for_ready=True)
-            sender = asyncio.create_task(_send(call, hello, outbox))
-            admitted, reason = False, "it closed the stream"
             try:
-                async for response in call:
-                    if not admitted:
-                        admitted = True
-                        log.info("attached", scheduler=address, worker=hello.worker_id)
-                        follower.attached()
-                    for order in response.orders:
-                        follower.obey(order)
+                await _follow(channel, address, hello, outbox, follower)
+                reason = "it closed the stream"
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
                     refusal = (error.details() or "").rstrip(".")
@@ -94,12 +92,30 @@ async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, fo
                 if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                     raise StartError(f"{address} is not a Baton scheduler; correct --scheduler-address.") from None
                 reason = f"{error.code().name}: {error.details()}"
-            finally:
-                sender.cancel()
-                call.cancel()
             log.warning("lost the scheduler; dialling again", scheduler=address, reason=reason)
             follower.detached()
             await asyncio.sleep(REDIAL_PAUSE_S)
+
+
+async def _follow(
+    channel: grpc.aio.Channel, address: str, hello: fleet_pb2.Hello, outbox: Outbox, follower: Follower
+) -> None:
+    fleet = FleetServiceStub(channel)
+    follower.learn(await fleet.GetVocabulary(fleet_pb2.GetVocabularyRequest(), wait_for_ready=True))
+    call = fleet.Attach()
+    sender = asyncio.create_task(_send(call, hello, outbox))
+    admitted = False
+    try:
+        async for response in call:
+            if not admitted:
+                admitted = True
+                log.info("attached", scheduler=address, worker=hello.worker_id)
+                follower.attached()
+            for order in response.orders:
+                follower.obey(order)
+    finally:
+        sender.cancel()
+        call.cancel()
 
 
 async def _send(call: AttachCall, hello: fleet_pb2.Hello, outbox: Outbox) -> None:

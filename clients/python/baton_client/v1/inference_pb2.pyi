@@ -180,8 +180,8 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class ResponseFormat(_message.Message):
-    """What the text of each choice must be. It is complete when the choice ends with FINISH_REASON_STOP.
-    It cannot be combined with `stop`, `stop_token_ids` or `ignore_eos`.
+    """What the text of each choice must be. `max_tokens`, `stop` and `stop_token_ids` can cut it short.
+    It cannot be combined with `ignore_eos`.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -158,6 +158,9 @@ class Dispatcher:
             if running:
                 self._retry(request, placement, running, not preempted, f"{worker.id}: {reason}")
 
+    def is_current(self, attempt: Attempt) -> bool:
+        return self._find(attempt)[1] is not None
+
     def decide(self) -> Decision:
         passed = 0
         while passed < min(self.queued, LOOKAHEAD):

@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from tokenizers import Tokenizer
 
 from baton.core.request import Finish
+from baton_scheduler.text.parts import Said
 from baton_scheduler.text.stops import StopFilter
+from baton_scheduler.text.turn import TurnForm, TurnParser
 
 # A byte-level vocabulary writes printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -43,20 +45,27 @@ class TokenBytes(dict[int, bytes]):
 
 
 class ChoiceText:
-    """The text of one choice. It holds back half a character and what may become a stop string."""
+    """The text of one choice. It holds back half a character, and what may become a tool call or a stop string.
 
-    def __init__(self, token_bytes: Mapping[int, bytes], stops: Sequence[str]) -> None:
+    Stop strings apply to the text alone, not to reasoning or calls.
+    """
+
+    def __init__(self, token_bytes: Mapping[int, bytes], stops: Sequence[str], form: TurnForm | None = None) -> None:
         self._token_bytes = token_bytes
         self._stops = StopFilter(stops) if stops else None
+        self._parser = TurnParser(form) if form else None
         self._partial = b""
 
-    def add(self, token_id: int, finish: Finish | None) -> tuple[str, Finish | None]:
-        """The text that this token releases, and why the choice ends with it, if it does."""
+    def add(self, token_id: int, finish: Finish | None) -> tuple[Said, Finish | None]:
+        """What this token releases, and why the choice ends with it, if it does."""
         data = self._partial if finish is Finish.STOP else self._partial + self._token_bytes[token_id]
-        last = finish is not None
-        text, used = utf_8_decode(data, "replace", last)
+        text, used = utf_8_decode(data, "replace", finish is not None)
         self._partial = data[used:]
-        if self._stops is None:
-            return text, finish
-        text = self._stops.feed(text, last=last)
-        return text, Finish.STOP if self._stops.matched else finish
+        parser, stops = self._parser, self._stops
+        said = parser.feed(text, last=finish is not None) if parser else Said(text)
+        if parser and parser.over:
+            finish = Finish.STOP
+        if stops:
+            said = Said(stops.feed(said.text, last=finish is not None), said.reasoning, said.calls)
+            finish = Finish.STOP if stops.matched else finish
+        return said, Finish.TOOL_CALLS if finish is Finish.STOP and parser and parser.call_count else finish

@@ -8,3 +8,11 @@ class ToolCall(NamedTuple):
     id: str
     name: str
     arguments: str  # the text of a JSON object
+
+
+class Said(NamedTuple):
+    """What one token has released."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()

@@ -1,14 +1,14 @@
 """Turns a prompt or a chat into token ids. Slow for long inputs: call it off the event loop, from any thread."""
 
 import secrets
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
-from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.text.dialects import END_TOOL_CALL, END_TOOL_RESPONSE, TOOL_CALL, TOOL_RESPONSE, Thinking
+from baton_scheduler.text.template import ChatTemplate, Conversation
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -16,18 +16,15 @@ if TYPE_CHECKING:
 Span = tuple[int, int, int]  # a control token's id, and where its text starts and ends
 
 
-class Message(Protocol):
-    @property
-    def role(self) -> str: ...
-    @property
-    def content(self) -> str: ...
+# Qwen does not mark these as special, but a tool's result must not be able to close itself or forge a call.
+_TOOL_TAGS = (TOOL_CALL, END_TOOL_CALL, TOOL_RESPONSE, END_TOOL_RESPONSE)
 
 
 class PromptEncoder:
     """Gives transformers' ids, except that only the chat template can make control tokens in a chat."""
 
     def __init__(self, tokenizer: "TokenizersBackend") -> None:
-        self._tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer)
         self._backend: Tokenizer = tokenizer.backend_tokenizer
         # A tokenizer.json may have been saved with these on.
         self._backend.no_truncation()
@@ -37,26 +34,18 @@ class PromptEncoder:
     def encode_text(self, prompt: str) -> list[int]:
         return _encode(self._backend, prompt, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        contents = [message.content for message in messages]
-        masked = self._controls.mask(contents)
-        prompt = self._render([{"role": m.role, "content": text} for m, text in zip(messages, masked, strict=True)])
-        if masked != contents:
-            return self._controls.encode_masked(prompt)
+    def encode_chat(self, conversation: Conversation) -> tuple[list[int], Thinking]:
+        masks = self._controls.masks(list(set(_strings(conversation))))
+        prompt = self.template.render(Conversation(*_replaced(conversation, masks)) if masks else conversation)
         # The template writes the BOS token, if the model has one.
-        return _encode(self._backend, prompt, add_special_tokens=False)
-
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequest("chat", "cannot be used, as this model has no chat template; send a prompt")
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except TemplateError as error:
-            raise InvalidRequest("chat.messages", f"were rejected by the model's chat template: {error}") from None
+        ids = (
+            self._controls.encode_masked(prompt) if masks else _encode(self._backend, prompt, add_special_tokens=False)
+        )
+        return ids, self.template.thinking_after(prompt)
 
 
 class _ControlTokens:
-    """Keeps control-token text in messages from becoming control tokens.
+    """Keeps control-token text in a chat from becoming control tokens.
 
     Such text is masked before the template runs, so all control tokens in the rendered prompt are the template's.
     Those are swapped for secret aliases, the masks come off, and a twin of the tokenizer that knows only the aliases
@@ -66,7 +55,7 @@ class _ControlTokens:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._mask, secret = secrets.token_hex(16), secrets.token_hex(16)
         added = tokenizer.get_added_tokens_decoder()
-        controls = {token_id: token.content for token_id, token in added.items() if token.special}
+        controls = {id: token.content for id, token in added.items() if token.special or token.content in _TOOL_TAGS}
         self._aliases = {token_id: f"<{secret}:{token_id}>" for token_id in controls}
         self._beginnings = {text[:end] for text in controls.values() for end in range(1, len(text))}
         self._longest = max(map(len, self._beginnings), default=0)
@@ -79,7 +68,7 @@ class _ControlTokens:
         if tokenizer.pre_tokenizer is not None:
             self._twin.pre_tokenizer = tokenizer.pre_tokenizer
         renamed = {
-            token_id: AddedToken(self._aliases[token_id], normalized=False) if token.special else token
+            token_id: AddedToken(self._aliases[token_id], normalized=False) if token_id in controls else token
             for token_id, token in added.items()
         }
         self._finder.add_tokens(list(added.values()))
@@ -87,8 +76,10 @@ class _ControlTokens:
         self._id_of_found = {self._finder.token_to_id(text): token_id for token_id, text in controls.items()}
         self._id_of_twin = {self._twin.token_to_id(token.content): token_id for token_id, token in renamed.items()}
 
-    def mask(self, contents: list[str]) -> list[str]:
-        return [self._mask_one(content, spans) for content, spans in zip(contents, self._find(contents), strict=True)]
+    def masks(self, texts: list[str]) -> dict[str, str]:
+        """What to put in place of those texts that need it."""
+        pairs = ((text, self._mask_one(text, spans)) for text, spans in zip(texts, self._find(texts), strict=True))
+        return {text: masked for text, masked in pairs if masked != text}
 
     def encode_masked(self, prompt: str) -> list[int]:
         parts, done = [], 0
@@ -128,3 +119,20 @@ def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> lis
     # The batch calls release the GIL, and `encode` does not.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Keys too."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for member in value.items() if isinstance(value, dict) else value:
+            yield from _strings(member)
+
+
+def _replaced(value: Any, strings: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {strings.get(key, key): _replaced(member, strings) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replaced(member, strings) for member in value]
+    return strings.get(value, value) if isinstance(value, str) else value

@@ -140,6 +140,7 @@ class Report(_message.Message):
     EVICTED_HASHES_FIELD_NUMBER: _builtins.int
     CACHED_HASHES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     evicted_hashes: _builtins.bytes
     """Names of blocks that have left the prefix cache, and of those that have entered it, back to back."""
     cached_hashes: _builtins.bytes
@@ -153,6 +154,8 @@ class Report(_message.Message):
     def returned(self) -> _containers.RepeatedCompositeFieldContainer[Global___Returned]: ...
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def failed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failed]: ...
     def __init__(
         self,
         *,
@@ -163,10 +166,11 @@ class Report(_message.Message):
         evicted_hashes: _builtins.bytes = ...,
         cached_hashes: _builtins.bytes = ...,
         load: Global___Load | None = ...,
+        failed: _abc.Iterable[Global___Failed] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_hashes", b"cached_hashes", "evicted_hashes", b"evicted_hashes", "handed_off", b"handed_off", "load", b"load", "prefilled", b"prefilled", "returned", b"returned", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_hashes", b"cached_hashes", "evicted_hashes", b"evicted_hashes", "failed", b"failed", "handed_off", b"handed_off", "load", b"load", "prefilled", b"prefilled", "returned", b"returned", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,6 +274,31 @@ class Returned(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Returned: _TypeAlias = Returned  # noqa: Y015
+
+@_typing.final
+class Failed(_message.Message):
+    """An attempt's grammar cannot go on. No other worker would do better, so the request fails."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    @_builtins.property
+    def attempt(self) -> _record_pb2.Attempt: ...
+    def __init__(
+        self,
+        *,
+        attempt: _record_pb2.Attempt | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Failed: _TypeAlias = Failed  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -434,6 +463,51 @@ class Cancel(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
+
+@_typing.final
+class GetVocabularyRequest(_message.Message):
+    """Has no options."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetVocabularyRequest: _TypeAlias = GetVocabularyRequest  # noqa: Y015
+
+@_typing.final
+class GetVocabularyResponse(_message.Message):
+    """What grammars need to know of the tokens. Empty if the scheduler will send no grammar."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The text of every id of the model; empty for a token that has none."""
+
+    @_builtins.property
+    def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.bytes] | None = ...,
+        end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token_ids", b"end_token_ids", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetVocabularyResponse: _TypeAlias = GetVocabularyResponse  # noqa: Y015
 
 @_typing.final
 class GetStatusRequest(_message.Message):

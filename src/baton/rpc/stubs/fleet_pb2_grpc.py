@@ -40,6 +40,11 @@ class FleetServiceStub:
                 request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachRequest.SerializeToString,
                 response_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachResponse.FromString,
                 _registered_method=True)
+        self.GetVocabulary = channel.unary_unary(
+                '/baton.internal.v1.FleetService/GetVocabulary',
+                request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyRequest.SerializeToString,
+                response_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/baton.internal.v1.FleetService/GetStatus',
                 request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusRequest.SerializeToString,
@@ -59,6 +64,13 @@ class FleetServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVocabulary(self, request, context):
+        """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """The queue and the workers, as `baton status` shows them.
         """
@@ -73,6 +85,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachRequest.FromString,
                     response_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachResponse.SerializeToString,
+            ),
+            'GetVocabulary': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVocabulary,
+                    request_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyRequest.FromString,
+                    response_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -108,6 +125,33 @@ class FleetService:
             '/baton.internal.v1.FleetService/Attach',
             baton_dot_internal_dot_v1_dot_fleet__pb2.AttachRequest.SerializeToString,
             baton_dot_internal_dot_v1_dot_fleet__pb2.AttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVocabulary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.v1.FleetService/GetVocabulary',
+            baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyRequest.SerializeToString,
+            baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyResponse.FromString,
             options,
             channel_credentials,
             insecure,

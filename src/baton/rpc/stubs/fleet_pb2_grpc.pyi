@@ -37,6 +37,8 @@ class FleetServiceStub:
     """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
     scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
     """
+    GetVocabulary: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.GetVocabularyRequest, _fleet_pb2.GetVocabularyResponse]
+    """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.GetStatusRequest, _fleet_pb2.GetStatusResponse]
     """The queue and the workers, as `baton status` shows them."""
 
@@ -49,6 +51,8 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
     scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
     """
+    GetVocabulary: _aio.UnaryUnaryMultiCallable[_fleet_pb2.GetVocabularyRequest, _fleet_pb2.GetVocabularyResponse]  # type: ignore[assignment]
+    """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_fleet_pb2.GetStatusRequest, _fleet_pb2.GetStatusResponse]  # type: ignore[assignment]
     """The queue and the workers, as `baton status` shows them."""
 
@@ -64,6 +68,14 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
         scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
         """
+
+    @_abc_1.abstractmethod
+    def GetVocabulary(
+        self,
+        request: _fleet_pb2.GetVocabularyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.GetVocabularyResponse, _abc.Awaitable[_fleet_pb2.GetVocabularyResponse]]:
+        """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -177,6 +177,7 @@ class Record(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     priority: _builtins.int
     """With `arrival`, the request's place in the one order that all workers share."""
     arrival: _builtins.int
@@ -185,6 +186,8 @@ class Record(_message.Message):
     cache_salt: _builtins.bytes
     block_hashes: _builtins.bytes
     """The names of the leading full blocks, back to back."""
+    grammar: _builtins.str
+    """What each choice's output must follow, in llguidance's Lark syntax. Empty: nothing."""
     @_builtins.property
     def attempt(self) -> Global___Attempt: ...
     @_builtins.property
@@ -218,10 +221,11 @@ class Record(_message.Message):
         cache_salt: _builtins.bytes = ...,
         block_hashes: _builtins.bytes = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival", b"arrival", "attempt", b"attempt", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "choices", b"choices", "emitted_ids", b"emitted_ids", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival", b"arrival", "attempt", b"attempt", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "choices", b"choices", "emitted_ids", b"emitted_ids", "grammar", b"grammar", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""From response formats and tools to a grammar that workers can be trusted with."""

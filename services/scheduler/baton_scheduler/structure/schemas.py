@@ -1,0 +1,119 @@
+"""Vets a JSON Schema, and rewrites it into one that llguidance enforces in full.
+
+llguidance passes over keywords that it does not know, or that the draft in `$schema` lacks, and rounds numbers to
+doubles. What it knows and cannot do, it refuses by itself.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from baton_scheduler.errors import InvalidRequest
+
+_MAPS_OF_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+_INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+_VALUES = {"const", "enum", "multipleOf"}
+_PLAIN = {
+    *("$ref", "$id", "$anchor", "type", "required", "pattern", "format"),
+    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+}
+_ANNOTATIONS = {
+    *("$schema", "$comment", "id", "title", "description", "default", "example", "examples", "deprecated"),
+    *("readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator"),
+}
+
+# One optional space after a comma or a colon. Given free white space, a model can write it until `max_tokens`.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class _Unenforceable(Exception):
+    pass
+
+
+def enforceable(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """`name` is the field's. The schema's size and depth have been checked."""
+    try:
+        return dict(_vet(schema, "#", schema), **{"x-guidance": _STYLE})
+    except _Unenforceable as error:
+        raise InvalidRequest(name, f"cannot be enforced: {error}") from None
+
+
+def _vet(schema: Any, path: str, root: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_vet(item, f"{path}/{index}", root) for index, item in enumerate(schema)]
+    if not isinstance(schema, dict):
+        return schema
+    root = schema if "$id" in schema else root
+    vetted: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        here = f"{path}/{keyword[:40]}"
+        if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+            vetted[keyword] = {key: _vet(member, f"{here}/{key[:40]}", root) for key, member in value.items()}
+        elif keyword in _SCHEMAS:
+            vetted[keyword] = _vet(value, here, root)
+        elif keyword in _INWARD and isinstance(value, int) and not _is_exact(value):
+            vetted[keyword] = math.nextafter(max(-1e308, min(value, 1e308)), _INWARD[keyword])
+        elif keyword in _VALUES and not all(map(_is_exact, _integers(value))):
+            raise _Unenforceable(f"{here} has an integer beyond 2^53")
+        elif any(keyword in known for known in (_MAPS_OF_SCHEMAS, _INWARD, _VALUES, _PLAIN)):
+            vetted[keyword] = value
+        elif not _has_no_effect(keyword, value):
+            raise _Unenforceable(f"the keyword {keyword[:40]!r} at {path} is not supported")
+    if _could_repeat_a_key(schema):
+        raise _Unenforceable(f"minProperties at {path} could be met by repeating a key; list the keys in required")
+    if "anyOf" not in schema and _is_tagged_union(schema.get("oneOf"), root):
+        vetted["anyOf"] = vetted.pop("oneOf")
+    return vetted
+
+
+def _has_no_effect(keyword: str, value: Any) -> bool:
+    is_extension = keyword.startswith("x-") and keyword != "x-guidance"
+    return keyword in _ANNOTATIONS or is_extension or (keyword in ("uniqueItems", "nullable") and value is False)
+
+
+def _is_exact(number: int) -> bool:
+    return abs(number) <= 2**53
+
+
+def _integers(value: Any) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _integers(member)
+
+
+def _could_repeat_a_key(schema: dict[str, Any]) -> bool:
+    least, required = schema.get("minProperties"), schema.get("required")
+    has_free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    named = len(required) if isinstance(required, list) else 0
+    return has_free_keys and isinstance(least, int | float) and least > named + 1
+
+
+def _is_tagged_union(options: Any, root: dict[str, Any]) -> bool:
+    """Whether a required string tells the options apart. llguidance cannot see so behind `$ref`, as pydantic has it."""
+    if not isinstance(options, list) or not options:
+        return False
+    tags = [_tags(_resolve(option, root)) for option in options]
+    return any(all(key in tag for tag in tags) and len({tag[key] for tag in tags}) == len(options) for key in tags[0])
+
+
+def _resolve(option: Any, root: dict[str, Any]) -> Any:
+    match option:
+        case {"$ref": str(pointer)} if pointer.startswith("#/$defs/") and isinstance(root.get("$defs"), dict):
+            name = pointer.removeprefix("#/$defs/")
+            return None if set(name) & set("/~%") else root["$defs"].get(name)
+    return option
+
+
+def _tags(schema: Any) -> dict[str, str]:
+    """The required properties of an object that can be only one string."""
+    tags = {}
+    match schema:
+        case {"type": "object", "properties": dict(properties), "required": list(required)}:
+            for key in required[:16]:  # bounds the work where many options refer to one large schema
+                match properties.get(key) if isinstance(key, str) else None:
+                    case {"const": str(tag)} | {"enum": [str(tag)]}:
+                        tags[key] = tag
+    return tags
