@@ -85,6 +85,7 @@ class SchedulerSettings:
 
     host: str = setting("127.0.0.1", "The address to listen on.")
     grpc_port: int = setting(50051, "The gRPC port, for clients and workers; 0 takes a free one.", min=0, max=65535)
+    http_port: int = setting(8000, "The port of the OpenAI routes; 0 takes a free one.", min=0, max=65535)
     served_model_name: str | None = setting(None, "The name that clients ask for. Unset: the value of --model.")
     placement: Literal["split", "colocate"] = setting(
         "split", "`split` hands each prompt from a prefill to a decode worker; `colocate` makes every worker a replica."

@@ -54,7 +54,9 @@ def is_alive(process):
 
 
 def environment(extra=None):
-    return {name: value for name, value in os.environ.items() if not name.startswith("BATON_")} | (extra or {})
+    """A scheduler takes a free HTTP port, unless it is given one."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
+    return inherited | {"BATON_HTTP_PORT": "0"} | (extra or {})
 
 
 def run_baton(*arguments, stdin="", env=None):
@@ -150,12 +152,13 @@ class Client:
 
 
 class Cluster(Client, contextlib.AbstractContextManager):
-    """`baton up` on a free port, ready to serve. `up` is its process."""
+    """`baton up` on free ports, ready to serve. `up` is its process, and `url` where it serves HTTP."""
 
     def __init__(self, model, *flags, **process_options):
         with contextlib.ExitStack() as stack:
             self.up = stack.enter_context(Process("up", "--model", model, "--grpc-port", 0, *flags, **process_options))
-            super().__init__(self.up.wait_for_output(r"listening on (\S+) ")[1])
+            address, self.url = self.up.wait_for_output(r"listening on (\S+) \(gRPC\) and (\S+) ").groups()
+            super().__init__(address)
             stack.pop_all()
 
     def __exit__(self, *failure):

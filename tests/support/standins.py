@@ -133,27 +133,27 @@ def _request(fields):
 
 @contextmanager
 def running_scheduler(folder, *, load_format="safetensors", **settings):
-    """Yields a Fleet, whose `stop()` stops the scheduler."""
+    """Yields a Fleet, whose `stop()` stops the scheduler and whose `url` is where it serves HTTP."""
     started, ended = Future(), Future()
 
     async def main():
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
-        def listening(address):
-            started.set_result((address, lambda: ended.done() or loop.call_soon_threadsafe(stop.set)))
+        def listening(address, url):
+            started.set_result((address, url, lambda: ended.done() or loop.call_soon_threadsafe(stop.set)))
 
         try:
             model = ModelSettings(str(folder), load_format=load_format)
-            await serve(model, SchedulerSettings(**{"grpc_port": 0} | settings), stop, listening)
+            await serve(model, SchedulerSettings(**{"grpc_port": 0, "http_port": 0} | settings), stop, listening)
             ended.set_result(None)
         except Exception as error:
             (ended if started.done() else started).set_exception(error)
 
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()
-    address, stop = started.result(240)
+    address, url, stop = started.result(240)
     fleet = Fleet(address)
-    fleet.stop = stop
+    fleet.url, fleet.stop = url, stop
     try:
         yield fleet
     finally:

@@ -36,8 +36,8 @@ class Link(Observer):
     def progress(self, stage: str) -> None:
         self.send("progress", stage)
 
-    def listening(self, address: str) -> None:
-        self.send("listening", address)
+    def listening(self, address: str, url: str) -> None:
+        self.send("listening", [address, url])
 
     def failed(self, reason: str) -> None:
         self.send("failed", reason)

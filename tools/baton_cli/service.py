@@ -3,9 +3,11 @@
 import asyncio
 import ipaddress
 import os
+import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Literal, NoReturn
 
 import structlog
@@ -28,8 +30,8 @@ class Observer:
     def progress(self, stage: str) -> None:
         log.info(stage)
 
-    def listening(self, address: str) -> None:
-        print(f"Baton's scheduler is listening on {address} (gRPC).", flush=True)
+    def listening(self, address: str, url: str) -> None:
+        print(f"Baton's scheduler is listening on {address} (gRPC) and {url} (HTTP).", flush=True)
 
     def failed(self, reason: str) -> None:
         print_error(reason)
@@ -40,6 +42,7 @@ def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSe
     from baton_scheduler.server import serve
 
     forgo_torch()
+    _allow_many_connections()
     _run("scheduler", logs, observer, lambda stop: serve(model, settings, stop, observer.listening))
 
 
@@ -57,6 +60,13 @@ def run_worker(
         # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
     _run(role, logs, observer, lambda stop: serve(role, model, engine, settings, stop, observer.progress))
+
+
+def _allow_many_connections() -> None:
+    """Each HTTP request holds a connection, and the usual limit of 1,024 open files is less than the queue holds."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS says that there is no limit, and then refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _is_loopback(host: str) -> bool:

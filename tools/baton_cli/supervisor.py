@@ -54,7 +54,7 @@ class Child:
                 start_new_session=True,  # Ctrl-C goes to the supervisor alone
             )
         self.gpus: asyncio.Future[int] = asyncio.Future()
-        self.address: asyncio.Future[str] = asyncio.Future()
+        self.addresses: asyncio.Future[tuple[str, str]] = asyncio.Future()  # for gRPC and HTTP
 
     def send(self, **settings: Any) -> None:
         with suppress(ConnectionError):  # `follow` reports its death
@@ -69,8 +69,8 @@ class Child:
                     match json.loads(line):
                         case ["gpus", count]:
                             self.gpus.set_result(count)
-                        case ["listening", address]:
-                            self.address.set_result(address)
+                        case ["listening", [address, url]]:
+                            self.addresses.set_result((address, url))
                         case ["progress", stage]:
                             say(f"{self.name}: {stage}")
                         case ["failed", reason]:
@@ -141,7 +141,7 @@ class Supervisor:
         plan = self._deployment
         scheduler.send(model=plan.model, scheduler=plan.scheduler, logs=plan.logs)
         # Even a fixed port is waited for: if it is taken, the workers would join someone else's scheduler.
-        listening = await scheduler.address
+        listening, url = await scheduler.addresses
         host, _, port = listening.rpartition(":")
         address = f"{WILDCARD_TO_LOOPBACK.get(host, host)}:{port}"
         shares = share_out(plan.engine, workers=len(workers), gpus=await workers[0].gpus, cores=usable_cores())
@@ -152,7 +152,7 @@ class Supervisor:
         while not await _all_ready(address, workers):  # noqa: ASYNC110  # the scheduler sends no event
             await asyncio.sleep(POLL_S)
         self.address = address
-        self._say(f"ready: Baton is listening on {listening} (gRPC)")
+        self._say(f"ready: Baton is listening on {listening} (gRPC) and {url} (HTTP)")
 
     def _say(self, news: str) -> None:
         _say(news, self._began)

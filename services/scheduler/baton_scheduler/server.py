@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 
 import grpc
 import structlog
@@ -16,40 +17,50 @@ from baton.settings import ModelSettings, SchedulerSettings
 from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.fleet_service import FleetService
 from baton_scheduler.grpc_front import SERVICE, InferenceService
+from baton_scheduler.http_front.listener import HttpServer, listening_sockets
+from baton_scheduler.http_front.routes import make_app
+from baton_scheduler.limits import MAX_REQUEST_BYTES
 from baton_scheduler.model import load_model
 from baton_scheduler.policy.dispatcher import Dispatcher
 
 log = structlog.get_logger()
 
-MAX_REQUEST_BYTES = 16 * 2**20
 TEXT_THREADS = 4  # more than one, so that a short prompt is not tokenised after a long one
-STOP_GRACE_S = 1.0  # for the last errors to reach their clients
+STOP_GRACE_S = 1  # for the last errors to reach their clients
 
 
 async def serve(
-    model: ModelSettings, settings: SchedulerSettings, stop: asyncio.Event, listening: Callable[[str], None]
+    model: ModelSettings, settings: SchedulerSettings, stop: asyncio.Event, listening: Callable[[str, str], None]
 ) -> None:
-    """Serves until `stop` is set. `listening` is called with the gRPC address. Raises StartError."""
-    # The port comes first, so that a taken one is reported before any download.
-    server, port = open_server(
-        settings.host, settings.grpc_port, port_flag="--grpc-port", max_receive_bytes=MAX_REQUEST_BYTES
-    )
-    text_threads = ThreadPoolExecutor(TEXT_THREADS, "text")
-    try:
-        if served := await unless_stopped(on_thread("load", lambda: load_model(model, settings)), stop):
-            dispatcher = Dispatcher(split=settings.placement == "split", max_queued=settings.max_queued_requests)
-            coordinator = Coordinator(served, dispatcher, text_threads)
-            fleet = await _mount(server, coordinator, settings)
-            await server.start()
-            address = join_address(settings.host, port)
-            log.info("listening", address=address, model=served.name, placement=settings.placement)
-            listening(address)
+    """Serves until `stop` is set. `listening` is called with the gRPC address and the HTTP URL. Raises StartError."""
+    async with AsyncExitStack() as stack:
+        # The ports come first, so that a taken one is reported before any download.
+        server, port = open_server(
+            settings.host, settings.grpc_port, port_flag="--grpc-port", max_receive_bytes=MAX_REQUEST_BYTES
+        )
+        stack.push_async_callback(server.stop, STOP_GRACE_S)
+        sockets = stack.enter_context(listening_sockets(settings.host, settings.http_port))
+        served = await unless_stopped(on_thread("load", lambda: load_model(model, settings)), stop)
+        if served is None:
+            return
+
+        text_threads, body_thread = ThreadPoolExecutor(TEXT_THREADS, "text"), ThreadPoolExecutor(1, "body")
+        for threads in (text_threads, body_thread):
+            stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+        dispatcher = Dispatcher(split=settings.placement == "split", max_queued=settings.max_queued_requests)
+        coordinator = Coordinator(served, dispatcher, text_threads)
+        fleet = await _mount(server, coordinator, settings)
+        await server.start()
+        http = HttpServer(make_app(coordinator, fleet, body_thread), stop, STOP_GRACE_S)
+        address = join_address(settings.host, port)
+        url = f"http://{join_address(settings.host, sockets[0].getsockname()[1])}"
+        async with asyncio.TaskGroup() as group:
+            group.create_task(http.serve(sockets))
+            log.info("listening", address=address, url=url, model=served.name, placement=settings.placement)
+            listening(address, url)
             await stop.wait()
             coordinator.close()
             fleet.close()
-    finally:
-        await server.stop(STOP_GRACE_S)
-        text_threads.shutdown(wait=False, cancel_futures=True)
 
 
 async def _mount(server: grpc.aio.Server, coordinator: Coordinator, settings: SchedulerSettings) -> FleetService:

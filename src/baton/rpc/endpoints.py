@@ -5,6 +5,8 @@ grpcio ignores an option whose name it does not know: test a new one by its effe
 
 import errno
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import grpc
 
@@ -51,16 +53,8 @@ def open_server(
 ) -> tuple[grpc.aio.Server, int]:
     """A server that holds its port but is not started, and that port. `port_flag` is named if the port is taken."""
     address = join_address(host, port)
-    try:
+    with explaining_bind(host, port, port_flag):
         _try_binding(host, port)
-    except UnicodeError:
-        raise StartError(f"{host!r} is not a host name: give --host an address of this machine.") from None
-    except OSError as error:
-        remedy = {
-            errno.EADDRINUSE: f"stop what is using that port, or choose another with {port_flag}",
-            errno.EACCES: f"choose a port above 1023 with {port_flag}",
-        }.get(error.errno or 0, "give --host an address of this machine")
-        raise StartError(f"Cannot listen on {address} ({error.strerror}): {remedy}.") from None
     server = grpc.aio.server(
         options=(
             *_KEEPALIVE,
@@ -78,6 +72,21 @@ def open_server(
         return server, server.add_insecure_port(address)
     except RuntimeError:
         raise StartError(f"Cannot listen on {address}: choose another port with {port_flag}.") from None
+
+
+@contextmanager
+def explaining_bind(host: str, port: int, port_flag: str) -> Iterator[None]:
+    """Turns a failure to listen into a StartError that says what to do."""
+    try:
+        yield
+    except UnicodeError:
+        raise StartError(f"{host!r} is not a host name: give --host an address of this machine.") from None
+    except OSError as error:
+        remedy = {
+            errno.EADDRINUSE: f"stop what is using that port, or choose another with {port_flag}",
+            errno.EACCES: f"choose a port above 1023 with {port_flag}",
+        }.get(error.errno or 0, "give --host an address of this machine")
+        raise StartError(f"Cannot listen on {join_address(host, port)} ({error.strerror}): {remedy}.") from None
 
 
 def _try_binding(host: str, port: int) -> None:

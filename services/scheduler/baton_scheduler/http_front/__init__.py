@@ -1,0 +1,1 @@
+"""The OpenAI routes. They translate to and from what gRPC uses too, and decide nothing."""

@@ -1,0 +1,69 @@
+"""A refusal or failure in OpenAI's shape."""
+
+import json
+import math
+from collections.abc import Mapping
+
+from starlette.responses import Response
+
+from baton_scheduler import errors
+
+MAX_MESSAGE_CHARS = 2000
+
+
+class BodyTooLarge(errors.RequestError):
+    reason = "BODY_TOO_LARGE"
+
+
+class BodyTooSlow(errors.RequestError):
+    reason = "BODY_TOO_SLOW"
+
+
+class UnknownRoute(errors.RequestError):
+    reason = "UNKNOWN_ROUTE"
+
+
+class WrongMethod(errors.RequestError):
+    reason = "WRONG_METHOD"
+
+
+_STATUSES: dict[type[errors.RequestError], int] = {
+    errors.InvalidRequest: 400,
+    errors.UnknownModel: 404,
+    UnknownRoute: 404,
+    WrongMethod: 405,
+    BodyTooSlow: 408,
+    BodyTooLarge: 413,
+    errors.Overloaded: 429,
+    errors.TooMuchUnread: 429,
+    errors.NoWorker: 503,
+    errors.ShuttingDown: 503,
+}
+
+
+def error_response(error: errors.RequestError, headers: Mapping[str, str] | None = None) -> Response:
+    headers = dict(headers or {})
+    if isinstance(error, errors.Overloaded):
+        headers["retry-after"] = str(math.ceil(error.retry_after_ms / 1000))
+    elif isinstance(error, errors.TooMuchUnread | errors.AttemptsExhausted):
+        headers["x-should-retry"] = "false"  # OpenAI's clients would otherwise send it again, to the same end
+    return Response(error_json(error), _status(error), headers, "application/json")
+
+
+def error_json(error: errors.RequestError) -> bytes:
+    status = _status(error)
+    details: dict[str, str | None] = {
+        "message": str(error)[:MAX_MESSAGE_CHARS].encode(errors="replace").decode(),
+        "type": "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error",
+        "param": None,
+        "code": error.reason.lower(),
+    }
+    if isinstance(error, errors.InvalidRequest):
+        details["param"] = error.field
+    elif isinstance(error, errors.UnknownModel):
+        details |= {"param": "model", "code": "model_not_found"}
+    return json.dumps({"error": details}).encode()
+
+
+def _status(error: errors.RequestError) -> int:
+    return _STATUSES.get(type(error), 500)

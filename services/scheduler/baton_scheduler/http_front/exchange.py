@@ -1,0 +1,145 @@
+"""One request to generate, from its body to the end of its answer."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from baton_scheduler.coordinator import Coordinator
+from baton_scheduler.errors import InvalidRequest, RequestError
+from baton_scheduler.http_front.answers import Answer, StreamedAnswer, WholeAnswer
+from baton_scheduler.http_front.body import BodyReader
+from baton_scheduler.http_front.choices import Choice
+from baton_scheduler.http_front.errors import error_response
+from baton_scheduler.http_front.options import Call, Prompt
+from baton_scheduler.journal import Journal
+from baton_scheduler.reply import Reply
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route that generates. It is plain ASGI, as Starlette's responses notice a client's leaving only in a stream."""
+
+    coordinator: Coordinator
+    bodies: BodyReader
+    translate: Callable[[dict[str, Any]], Call]
+    kind: type[Choice]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self, Request(scope, receive), send).run()
+
+
+class Exchange:
+    def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
+        self._endpoint, self._request, self._send = endpoint, request, send
+        self._operation = f"POST {request.scope['path']}"
+        self._journal = Journal(self._operation, request.headers)
+        self._headers = {
+            "x-request-id": request.headers.get("x-request-id") or self._journal.request_id,
+            "x-baton-request-id": self._journal.request_id,
+            "x-baton-trace-id": self._journal.route.trace_id,
+        }
+        self._answer: Answer | None = None  # once the request is admitted
+
+    async def run(self) -> None:
+        try:
+            with self._journal:
+                call = await self._read()
+                with _cancelled_on_leaving(self._request.receive):
+                    answer = await self._generate(call)
+            await answer.close()
+        except asyncio.CancelledError:
+            pass  # the client has left, or the scheduler's time to stop is over
+        except RequestError as error:
+            await self._fail(error)
+        except Exception:
+            log.exception("request failed", request_id=self._journal.request_id, trace_id=self._journal.route.trace_id)
+            await self._fail(RequestError("the scheduler has a fault; its log has the cause"))
+
+    async def _read(self) -> Call:
+        try:
+            return await self._endpoint.bodies.read(self._request, self._endpoint.translate)
+        except ClientDisconnect:
+            raise asyncio.CancelledError from None
+
+    async def _generate(self, call: Call) -> Answer:
+        """Every prompt is admitted before anything is sent, and the failure of one stops the rest."""
+        endpoint = self._endpoint
+        async with AsyncExitStack() as stack:
+            journals: list[Journal] = []
+            replies = []
+            for prompt in call.prompts:
+                journal = self._further_journal(stack) if journals else self._journal
+                with _in_the_callers_terms(prompt):
+                    replies.append(
+                        await stack.enter_async_context(endpoint.coordinator.generate(prompt.asked, journal))
+                    )
+                journals.append(journal)
+            self._headers["x-baton-seed"] = str(self._journal.route.seed)
+            form = StreamedAnswer if call.stream else WholeAnswer
+            self._answer = answer = form(call, endpoint.kind, endpoint.coordinator.model, journals, self._send)
+            await answer.open(self._headers)
+            await _all_or_none([_relay(call, index, reply, answer) for index, reply in enumerate(replies)])
+        return answer
+
+    def _further_journal(self, stack: AsyncExitStack) -> Journal:
+        """Each prompt of a list is a request of its own, in the trace of the first and under its label."""
+        journal = Journal(
+            self._operation, {**self._journal.trace_context, "x-request-id": self._headers["x-request-id"]}
+        )
+        stack.enter_context(journal)
+        return journal
+
+    async def _fail(self, error: RequestError) -> None:
+        if isinstance(self._answer, StreamedAnswer):
+            await self._answer.fail(error)
+        else:
+            await error_response(error, self._headers)(self._request.scope, self._request.receive, self._send)
+
+
+async def _relay(call: Call, index: int, reply: Reply, answer: Answer) -> None:
+    with _in_the_callers_terms(call.prompts[index]):
+        async for deltas, _ in reply.updates(streaming=call.stream):
+            await answer.add(index, deltas)
+
+
+@contextmanager
+def _in_the_callers_terms(prompt: Prompt) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise prompt.renamed(error) from None
+
+
+async def _all_or_none(relays: Sequence[Coroutine[Any, Any, None]]) -> None:
+    try:
+        async with asyncio.TaskGroup() as group:
+            for relay in relays:
+                group.create_task(relay)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+@contextmanager
+def _cancelled_on_leaving(receive: Receive) -> Iterator[None]:
+    """Cancels the block when the client leaves. The body must have been read, and the response must not end in it."""
+    task = asyncio.current_task()
+    assert task
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
