@@ -5,7 +5,7 @@ import pytest
 
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
-SHARED_CLUSTERS = {"split", "colocated", "tcp", "apart"}  # fixtures of tests/e2e, each many seconds to start
+SHARED_CLUSTERS = {"split", "colocated", "tcp", "apart", "real"}  # fixtures of tests/e2e, each many seconds to start
 
 
 def pytest_configure(config):

@@ -44,6 +44,14 @@ def tcp(model):
         yield baton
 
 
+@pytest.fixture(scope="session")
+def real(smollm):
+    """SmolLM2 under its name on the hub, for what needs a model that makes sense."""
+    flags = ("--served-model-name", "HuggingFaceTB/SmolLM2-135M-Instruct", "--kv-cache-tokens", 8192)
+    with Cluster(smollm, "--device", "cpu", *flags) as baton:
+        yield baton
+
+
 class Apart(Client):
     """Services that are each started by their own command."""
 
