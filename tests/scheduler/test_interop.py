@@ -1,26 +1,17 @@
 """The protos and the server, as programs outside Python see them."""
 
 import json
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+
+from tests.support.programs import run
 
 pytestmark = pytest.mark.interop
 
 
-def run(program, *arguments):
-    if not shutil.which(program):
-        pytest.fail(f"{program} is not on PATH; install it, for example from conda-forge", pytrace=False)
-    root = Path(__file__).parents[2]
-    return subprocess.run([program, *arguments], cwd=root, capture_output=True, text=True, timeout=120)
-
-
 def test_the_protos_pass_buf_lint():
-    result = run("buf", "lint")
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert not run("buf", "lint").stdout
 
 
 def test_grpcurl_calls_the_server_through_reflection(scheduler):
@@ -29,7 +20,7 @@ def test_grpcurl_calls_the_server_through_reflection(scheduler):
     assert "baton.v1.InferenceService" in run("grpcurl", "-plaintext", fleet.address, "list").stdout.split()
 
     def call(method, request):
-        return run("grpcurl", "-plaintext", "-d", json.dumps(request), fleet.address, method)
+        return run("grpcurl", "-plaintext", "-d", json.dumps(request), fleet.address, method, status=None)
 
     assert json.loads(call("grpc.health.v1.Health/Check", {}).stdout) == {"status": "SERVING"}
     refused = call("baton.v1.InferenceService/Generate", {"prompt": "hello", "n": -1})

@@ -1,5 +1,6 @@
 """Runs programs in the root of the checkout. A test whose program is missing fails, and says where to get it."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -33,3 +34,11 @@ def run(program, *arguments, status=0, env=None, cwd=ROOT):
     result = subprocess.run(command, cwd=cwd, env=environment(env), capture_output=True, text=True, timeout=280)
     assert status in (None, result.returncode), f"exited with {result.returncode}:\n{result.stdout}{result.stderr}"
     return result
+
+
+def snippets(page, language, address):
+    """The code blocks of a page of docs/, aimed at `address` instead of the default one."""
+    text = (ROOT / "docs" / page).read_text().replace("127.0.0.1:50051", address)
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert blocks
+    return blocks
