@@ -87,6 +87,17 @@ def test_closing_the_client_fails_its_open_calls(fleet, worker, connect, backgro
         call(client, "a")
 
 
+def test_closing_the_client_stops_a_stream_that_nobody_is_reading(fleet, worker, connect):
+    client = connect(fleet.address)
+    with client.stream("a") as stream:
+        record = worker.order("decode").record
+        client.close()
+        assert worker.order("cancel").attempt == record.attempt
+        with pytest.raises(BatonError) as failure:
+            next(stream)
+    assert failure.value.code is grpc.StatusCode.CANCELLED
+
+
 @pytest.mark.parametrize("call", [whole, streamed])
 def test_an_overloaded_call_is_made_again(fleet, worker, connect, background, call):
     running = fleet.generate()
