@@ -83,6 +83,7 @@ def test_a_request_that_keeps_failing_workers_is_not_to_be_retried(web, worker):
     call = web.submit(TEXT, HELLO)
     for _ in range(3):
         worker.returned(worker.order("decode").record, reason="a fault")
+        worker.order("cancel")
     assert (call.result().status_code, call.result().headers["x-should-retry"]) == (500, "false")
 
 

@@ -128,6 +128,7 @@ REFUSALS = [
     (TEXT, {"prompt": [1, True]}, "prompt[1]", "is true"),
     (TEXT, {"prompt": ["a", [1, "b"]]}, "prompt[1][1]", "must be a token id"),
     (TEXT, {"prompt": ["a"] * 1025, "n": 2}, "prompt", "at most 2048 choices"),
+    (TEXT, {"prompt": ["a"] * 2000, "structured_outputs": {"regex": "a" * 9000}}, "prompt", "fewer at a time"),
     (TEXT, {"max_tokens": "5"}, "max_tokens", 'is "5", but must be a whole number'),
     (TEXT, {"n": 1.5}, "n", "whole number"),
     (TEXT, {"stream": 1}, "stream", "true or false"),

@@ -1,6 +1,6 @@
 """The body of /v1/chat/completions."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -147,7 +147,7 @@ def translate_chat(body: dict[str, Any]) -> Call:
 def _tool_choice(given: Any) -> ToolMode | NamedTool:
     match given:
         case "auto" | "none" | "required":
-            return given
+            return cast(ToolMode, given)
         case {"type": "function", "function": {"name": str(name)}}:
             return NamedTool(name)
     allowed = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'

@@ -85,7 +85,7 @@ class StructuredOutputs(WireObject):
 
     neutral: ClassVar = {"disable_any_whitespace": False, "disable_additional_properties": False}
 
-    json_schema: ObjectOrText = Field(None, alias="json")
+    json_schema: ObjectOrText = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None
