@@ -16,7 +16,7 @@ from baton.models.spec import ModelSpec
 from baton.models.weights import build_decoder, dummy_weights
 from tests.support.batches import batch_on
 
-LENGTH, BLOCKS = 300, 200  # longer than a span of attention and a block of matmul rows
+LENGTH, BLOCKS = 340, 200  # longer than a span of attention and a block of matmul rows
 SPEC = ModelSpec(
     vocab_size=203,
     hidden_size=72,
@@ -24,7 +24,7 @@ SPEC = ModelSpec(
     query_heads=6,
     kv_heads=2,
     head_size=32,
-    windows=(None, 45),
+    windows=(None, 45, 270),
     max_positions=LENGTH,
     norm_eps=1e-5,
     rope={},
