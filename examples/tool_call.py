@@ -28,4 +28,5 @@ with Client(address) as baton:
         city = json.loads(call.arguments)["city"]
         print(f"{call.name}({city})")
         messages.append(Message(role="tool", tool_call_id=call.id, content=f"It is {DEGREES[city]} °C in {city}."))
-    print(baton.generate(messages, tools=[TEMPERATURE], tool_choice="none", max_tokens=24, temperature=0).text)
+    # SmolLM2 does little more with a result than repeat it.
+    print(baton.generate(messages, tools=[TEMPERATURE], max_tokens=24, temperature=0).text)

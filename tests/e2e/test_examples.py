@@ -32,7 +32,7 @@ def test_the_structured_example(real):
 
 
 def test_the_tool_call_example(real):
-    assert re.fullmatch(r"temperature\(Tokyo\)\n.+", example("tool_call.py", real.address), re.DOTALL)
+    assert re.fullmatch(r"temperature\(Tokyo\)\n.*23.*", example("tool_call.py", real.address), re.DOTALL)
 
 
 def test_the_openai_example(real):

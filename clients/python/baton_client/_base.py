@@ -16,6 +16,7 @@ _CHANNEL_OPTIONS: dict[str, int | str] = {
     "grpc.max_receive_message_length": -1,
     # Pings keep a silent call open through load balancers, and find a server that has vanished.
     "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.ping_timeout_ms": 20_000,
     "grpc.http2.max_pings_without_data": 0,
     # Between two tries to connect every call fails at once, and by default that wait grows to two minutes.
     "grpc.initial_reconnect_backoff_ms": 100,
