@@ -33,10 +33,11 @@ def test_a_wrong_model_name_ends_the_start():
     assert_refused(result, "maker/typo is neither a folder nor a model on the hub; check --model")
 
 
-def test_a_taken_port_ends_the_start(model):
+@pytest.mark.parametrize(("flag", "other"), [("--grpc-port", "--http-port"), ("--http-port", "--grpc-port")])
+def test_a_taken_port_ends_the_start(model, flag, other):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert_refused(run_baton("up", "--model", model, "--grpc-port", port), f"{port}.*--grpc-port")
+        assert_refused(run_baton("up", "--model", model, flag, port, other, 0), f"{port}.*{flag}")
 
 
 def test_too_little_memory_ends_the_start_and_is_said_once(model):
@@ -119,12 +120,13 @@ def test_a_stream_goes_on_unchanged_when_its_decode_worker_is_killed(apart):
     decoders = [apart.processes["decode"], apart.start("decode")]
     decoders[1].wait_for_output("attached")
     apart.wait_until_idle()
-    request = seeded("killed", 100, 1500)
+    request = seeded("killed", 100, 1500, ignore_eos=False, response_format={"regex": r"(\d[a-z] ){2000}"})
     stream = apart.stream(**request)
     [busy] = wait_for(lambda: [w.pid for w in apart.status().workers if w.role == "decode" and w.running], "no start")
     next(decoder.process for decoder in decoders if decoder.process.pid == busy).kill()
     parts = list(stream)
     assert parts[-1].route.attempts == 2
     entries = [entry for part in parts for choice in part.choices for entry in choice.logprobs]
+    assert re.fullmatch(r"(\d[a-z] )+(\d[a-z]?)?", "".join(choice.text for part in parts for choice in part.choices))
     assert entries == list(apart.generate(**request).choices[0].logprobs)
     apart.wait_until_idle()

@@ -1,9 +1,11 @@
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_scheduler.model import load_model
+from tests.support.dialects import load_family
 from tests.support.pieces import write_model
 from tests.support.standins import running_scheduler
 
@@ -21,6 +23,12 @@ def pieces_model(pieces):
 @pytest.fixture(scope="session")
 def smollm_model(smollm):
     return load_model(ModelSettings(str(smollm)), SchedulerSettings())
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The served model of one of `dialects.FAMILIES`."""
+    return cache(lambda family: load_family(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture
