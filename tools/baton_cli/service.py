@@ -1,6 +1,7 @@
 """Runs one service as the whole of a process: its logs, traces, signals and exit."""
 
 import asyncio
+import gc
 import ipaddress
 import os
 import resource
@@ -41,9 +42,13 @@ def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSe
     from baton_scheduler.model import forgo_torch
     from baton_scheduler.server import serve
 
+    def listening(address: str, url: str) -> None:
+        _shorten_collections()
+        observer.listening(address, url)
+
     forgo_torch()
     _allow_many_connections()
-    _run("scheduler", logs, observer, lambda stop: serve(model, settings, stop, observer.listening))
+    _run("scheduler", logs, observer, lambda stop: serve(model, settings, stop, listening))
 
 
 def run_worker(
@@ -60,6 +65,12 @@ def run_worker(
         # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
     _run(role, logs, observer, lambda stop: serve(role, model, engine, settings, stop, observer.progress))
+
+
+def _shorten_collections() -> None:
+    """Every stream waits while garbage is collected, and a request with many objects would set that off many times."""
+    gc.freeze()  # the libraries' objects, which took a quarter of a second to walk
+    gc.set_threshold(20_000)
 
 
 def _allow_many_connections() -> None:

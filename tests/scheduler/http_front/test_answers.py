@@ -1,15 +1,19 @@
 """Replies, whole and streamed, against the types of the `openai` package."""
 
+import json
 import math
 
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from structlog.testing import capture_logs
+from tokenizers import Tokenizer
 
+from tests.support.dialects import write_family
 from tests.support.pieces import EOS, build_tokenizer
 from tests.support.standins import LENGTH, STOP, wait_until
-from tests.support.web import CHAT, TEXT, events_of
+from tests.support.web import CHAT, TEXT, Web, events_of
 
 TOKENIZER = build_tokenizer()
 HELLO = {"messages": [{"role": "user", "content": "hello"}]}
@@ -67,6 +71,31 @@ def test_usage_can_come_with_every_chunk(web, worker):
     call = web.submit(TEXT, {"prompt": "hello", "stream": True, "stream_options": options})
     worker.answer(ids_of("one two"))
     assert [event["usage"]["completion_tokens"] for event in events_of(call.result().text)] == [2, 2]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_and_calls_have_fields_of_their_own(scheduler, tmp_path, stream):
+    fleet = scheduler(write_family(tmp_path, "qwen"), placement="colocate")
+    worker, tokenizer = fleet.join("decode"), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    calls = "".join(f'<tool_call>\n{{"name": "{name}", "arguments": {{"a": 1}}}}\n</tool_call>' for name in "fg")
+    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+    with Web(fleet.url) as web:
+        call = web.submit(CHAT, HELLO | {"tools": tools, "stream": stream})
+        worker.answer([*tokenizer.encode(f"<think>one two</think>{calls}", add_special_tokens=False).ids, EOS], STOP)
+        response = call.result()
+    if stream:
+        state = ChatCompletionStreamState()
+        for event in events_of(response.text):
+            state.handle_chunk(ChatCompletionChunk.model_validate(event, strict=True))
+        [choice] = state.get_final_completion().choices
+    else:
+        [choice] = ChatCompletion.model_validate(response.json(), strict=True).choices
+    message = choice.message
+    assert (message.reasoning, message.reasoning_content, choice.finish_reason) == ("one two", "one two", "tool_calls")
+    assert message.content == ("" if stream else None)
+    functions = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
+    assert functions == [("f", {"a": 1}), ("g", {"a": 1})]
+    assert len({call.id for call in message.tool_calls}) == 2
 
 
 def answer_with_logprobs(worker):

@@ -34,8 +34,8 @@ ACCEPTED = {
 REFUSED = {
     "levels deep": lambda: nested(MAX_DEPTH + 1),
     f"{MAX_VALUES} values": lambda: with_metadata(b"[%b1]" % (b"1," * MAX_VALUES)),
-    "besides whole numbers": lambda: with_metadata(b"[%b1]" % (b"[]," * MAX_COSTLY_VALUES)),
-    "400 digits": lambda: with_metadata(b"9" * 401),
+    "arrays and objects": lambda: with_metadata(b"[%b1]" % (b"[]," * MAX_COSTLY_VALUES)),
+    "400 characters": lambda: with_metadata(b"9" * 401),
     "must be UTF-8": lambda: with_metadata(b'"\xff"'),
     "line 1 column 1": lambda: b"",
     "not valid JSON": lambda: '{"prompt": "hello"}'.encode("utf-16-le"),
@@ -55,6 +55,17 @@ def test_a_body_past_a_limit_or_malformed_is_refused(web, words):
     response = web.ask(TEXT, REFUSED[words]())
     assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
     assert words in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("size", [1, 2**16])
+def test_a_body_of_many_chunks_or_lines_arrives_whole(web, worker, size):
+    ids = [index % 500 for index in range(4000)]
+    body = json.dumps({"prompt": ids}, indent=0).encode() + b"\n" * 4 * size
+    pieces = [body[start : start + size] for start in range(0, len(body), size)]
+    chunks = b"".join(b"%x\r\n%b\r\n" % (len(piece), piece) for piece in [*pieces, b""])
+    with web.connect(TEXT, chunks, {"transfer-encoding": "chunked"}):
+        assert worker.order("decode").record.prompt_ids == ids
+    worker.order("cancel")  # the connection is being read again
 
 
 def test_a_compressed_body_is_refused_as_such(web):
@@ -91,7 +102,7 @@ def test_large_bodies_share_a_bounded_room_that_small_ones_do_not_need(web, monk
 def measure(value):
     """The depth, the commas and the costly values."""
     if not isinstance(value, list | dict):
-        return 0, 0, int(isinstance(value, str | bool))
+        return 0, 0, int(isinstance(value, str))
     inner = [measure(each) for each in ([*value, *value.values()] if isinstance(value, dict) else value)]
     depths, commas, costly = zip((0, 0, 0), *inner, strict=True)
     return 1 + max(depths), max(len(value) - 1, 0) + sum(commas), 1 + sum(costly)

@@ -140,6 +140,7 @@ REFUSALS = [
     (TEXT, {"\ud800\n": 1}, '["\\ud800\\n"]', "not an option"),
     (CHAT, {"messages": "hello"}, "messages", "must be an array"),
     (CHAT, {"messages": [USER] * 8193}, "messages", "has 8193 entries, but at most 8192"),
+    (CHAT, {"messages": [{"tool_calls": [0] * 4097}] * 2}, "messages", "has 8194 tool calls"),
     (CHAT, {"messages": [USER, {"role": "user"}]}, "messages[1].content", "is required"),
     (CHAT, {"tools": [TOOL] * 513}, "tools", "at most 512"),
     (CHAT, {"tool_choice": "any"}, "tool_choice", '"required"'),

@@ -1,7 +1,7 @@
 """Reads a request's JSON without stalling the streams beside it.
 
-Parsing holds the GIL from start to end, and 16 MiB of `[],` takes seconds. So the work is counted first, a slice at a
-time, and only what is quick to parse is parsed.
+The parser keeps the GIL, and 16 MiB of `[],` takes seconds. So the work is counted first, a slice at a time. Only
+numbers may be many, and they are read by functions in Python, where the parser's thread gives way to the event loop.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ from baton_scheduler.limits import MAX_REQUEST_BYTES
 
 MAX_DEPTH = 128
 MAX_VALUES = 1_250_000  # leaves room for a prompt of 2**20 token ids
-MAX_COSTLY_VALUES = 250_000  # all but whole numbers, keys included
-MAX_DIGITS = 400  # in a row; the largest double has 309
+MAX_COSTLY_VALUES = 250_000  # strings, keys, arrays and objects
+MAX_NUMBER_CHARS = 400  # the largest double has 309 digits
 
 MAX_HELD_BYTES = 32 * MAX_REQUEST_BYTES  # of all the bodies that are being read or parsed
 SMALL_BYTES = 2**14  # parsed in less time than a thread takes to wake, and never refused for the others' sake
@@ -84,9 +84,9 @@ async def _check_shape(data: bytearray) -> None:
         if shape.commas >= MAX_VALUES:
             raise InvalidRequest("body", f"has more than {MAX_VALUES} values")
         if shape.costly > MAX_COSTLY_VALUES:
-            raise InvalidRequest("body", f"has more than {MAX_COSTLY_VALUES} keys and values besides whole numbers")
-        if shape.long_number:
-            raise InvalidRequest("body", f"has a number of more than {MAX_DIGITS} digits")
+            raise InvalidRequest("body", f"has more than {MAX_COSTLY_VALUES} strings, keys, arrays and objects")
+        if shape.depth < 0:
+            return  # parsing fails by here
 
 
 class Shape:
@@ -94,27 +94,19 @@ class Shape:
 
     _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, into and out of a level
     _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-    _NOT_COSTLY = bytes(set(range(256)) - set(b"[{.eE"))  # `e` is an exponent, or ends `true` or `false`
-    _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
     def __init__(self) -> None:
-        self.deepest = self.commas = self.costly = 0
-        self.long_number = False
-        self._depth = 0
+        self.depth = self.deepest = self.commas = self.costly = 0
         self._in_string = False
         self._escape = b""  # a backslash that ended the slice before
-        self._tail = b""  # where a number may have begun
 
     def add(self, piece: bytes) -> None:
         bare = self._without_strings(piece)
         steps = memoryview(bare.translate(self._STEPS, self._NOT_BRACKETS)).cast("b")
-        depths = list(accumulate(steps, initial=self._depth))
-        self._depth, self.deepest = depths[-1], max(self.deepest, max(depths))
+        depths = list(accumulate(steps, initial=self.depth))
+        self.depth, self.deepest = depths[-1], max(self.deepest, max(depths))
         self.commas += bare.count(b",")
-        self.costly += len(bare.translate(None, self._NOT_COSTLY))
-        digits = self._tail + bare.translate(self._ZEROS)
-        self.long_number |= b"0" * (MAX_DIGITS + 1) in digits
-        self._tail = digits[-MAX_DIGITS:]
+        self.costly += bare.count(b"[") + bare.count(b"{")
 
     def _without_strings(self, piece: bytes) -> bytes:
         piece = (self._escape + piece).replace(b"\\\\", b"")
@@ -126,10 +118,19 @@ class Shape:
         return b"".join(outside)
 
 
+def _reader(kind: Callable[[str], T]) -> Callable[[str], T]:
+    def read(number: str) -> T:
+        if len(number) > MAX_NUMBER_CHARS:
+            raise InvalidRequest("body", f"has a number of more than {MAX_NUMBER_CHARS} characters")
+        return kind(number)
+
+    return read
+
+
 def _parse(data: bytearray) -> dict[str, Any]:
     """Lets NaN and half a surrogate pair through, so that the validator can name the field that has them."""
     try:
-        value = json.loads(data.decode("utf-8-sig"))
+        value = json.loads(data.decode("utf-8-sig"), parse_int=_reader(int), parse_float=_reader(float))
     except UnicodeDecodeError as error:
         raise InvalidRequest("body", f"must be UTF-8, but is not at byte {error.start}") from None
     except ValueError as error:

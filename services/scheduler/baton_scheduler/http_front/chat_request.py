@@ -76,7 +76,7 @@ class Message(WireObject):
     content: Annotated[str, BeforeValidator(_joined)] | None = None
     refusal: str = ""
     name: str = ""
-    tool_calls: Annotated[Items[ToolCall], Field(max_length=MAX_TOOL_CALLS)] = Field(default_factory=list)
+    tool_calls: Items[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
@@ -98,6 +98,15 @@ class Message(WireObject):
         )
 
 
+def _count_calls(messages: object) -> object:
+    """Before any of them is read."""
+    if isinstance(messages, list):
+        lists = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+        if (count := sum(len(calls) for calls in lists if isinstance(calls, list))) > MAX_TOOL_CALLS:
+            raise refusal(f"has {count} tool calls, but at most {MAX_TOOL_CALLS} are allowed")
+    return messages
+
+
 class ChatRequest(Options):
     neutral: ClassVar = {
         **Options.neutral,
@@ -115,7 +124,7 @@ class ChatRequest(Options):
         "reasoning_effort": "chat_template_kwargs, such as enable_thinking for Qwen3",
     }
 
-    messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES), BeforeValidator(_count_calls)]
     max_completion_tokens: Whole | None = None
     logprobs: bool = False
     top_logprobs: Whole = 0
