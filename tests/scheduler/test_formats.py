@@ -64,6 +64,7 @@ BAD_SCHEMAS = [
     ({"$ref": "other.json"}, "other.json"),
     ({"$ref": "#"}, "no token"),
     (json.dumps(union(pet("cat"), pet("cat", name={}))), "oneOf"),
+    ({"type": "object", "properties": {f"p{i}": {} for i in range(600)}}, "too many ways"),
     (chain(12_000), "too deep to compile"),
 ]
 REFUSALS = [

@@ -20,6 +20,7 @@ from baton_scheduler.asked import (
     NamedTool,
 )
 from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.limits import MAX_TOOLS
 from baton_scheduler.text.dialects import Dialect, Thinking
 from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.validation import validate
@@ -184,7 +185,7 @@ def random_turns(model, asked, count=25):
             matcher.consume_token(id)
         calls = [call for part in parts for call in part.calls]
         for call in calls:
-            check(call.arguments, PARAMETERS[call.name])
+            check(call.arguments, PARAMETERS.get(call.name, closed()))
         assert finish is (Finish.TOOL_CALLS if calls else Finish.STOP)
         yield "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
 
@@ -223,6 +224,13 @@ def test_strict_tools_are_held_while_text_stays_free(model_of, family):
     assert any(calls for _, _, calls in turns)
     assert any(text and not calls for _, text, calls in turns)
     assert not any(DIALECTS[family].opener in text for _, text, _ in turns)
+
+
+@pytest.mark.parametrize("family", ["qwen", "mistral-named"])
+def test_the_most_tools_that_are_allowed_can_be_required(model_of, family):
+    model = replace(model_of(family), max_model_len=2**17, max_input_tokens=2**17)
+    asked = ask(tools=[AskedTool(f"t{i}") for i in range(MAX_TOOLS)], tool_choice="required")
+    assert all(calls and not text for _, text, calls in random_turns(model, asked, 3))
 
 
 def test_beside_a_strict_tool_the_others_take_any_object(model_of):

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import grpc
 import structlog
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from baton_client.v1 import inference_pb2 as pb
 from baton_scheduler.coordinator import Coordinator
-from baton_scheduler.errors import InvalidRequest, RequestError
+from baton_scheduler.errors import RequestError
 from baton_scheduler.grpc_errors import abort
 from baton_scheduler.grpc_messages import asked, asked_input, conclude, extend
+from baton_scheduler.grpc_parsing import parse
 from baton_scheduler.journal import Journal
 from baton_scheduler.reply import Reply
 
@@ -62,7 +63,7 @@ class InferenceService:
 
     async def _tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
         try:
-            ids = await self._coordinator.tokenize(asked_input(_parse(pb.TokenizeRequest, data)))
+            ids = await self._coordinator.tokenize(asked_input(await self._parse(pb.TokenizeRequest, data)))
         except RequestError as error:
             await abort(context, error, {})
         return pb.TokenizeResponse(token_ids=ids)
@@ -70,6 +71,9 @@ class InferenceService:
     async def _list_models(self, data: bytes, context: Context) -> pb.ListModelsResponse:
         model = self._coordinator.model
         return pb.ListModelsResponse(models=[pb.Model(id=model.name, max_model_len=model.max_model_len)])
+
+    async def _parse(self, kind: type[M], data: bytes) -> M:
+        return await parse(kind, data, self._coordinator.model.max_model_len)
 
     @asynccontextmanager
     async def _admit(self, method: str, data: bytes, context: Context) -> AsyncIterator[tuple[Journal, Reply]]:
@@ -79,7 +83,8 @@ class InferenceService:
         ids = {"request_id": journal.request_id, "trace_id": journal.route.trace_id}
         try:
             with journal:
-                async with self._coordinator.generate(asked(_parse(pb.GenerateRequest, data)), journal) as reply:
+                request = await self._parse(pb.GenerateRequest, data)
+                async with self._coordinator.generate(asked(request), journal) as reply:
                     first = (
                         ("x-baton-request-id", journal.request_id),
                         ("x-baton-trace-id", journal.route.trace_id),
@@ -99,10 +104,3 @@ async def _sent(write: Awaitable[None]) -> None:
         await write
     except grpc.aio.InternalError:
         raise asyncio.CancelledError from None  # the client has gone, and grpcio is about to cancel the task
-
-
-def _parse(kind: type[M], data: bytes) -> M:
-    try:
-        return kind.FromString(data)
-    except DecodeError as error:
-        raise InvalidRequest("request", f"must be valid protobuf with UTF-8 strings: {error}") from None

@@ -50,6 +50,10 @@ def _raise_if_failed(matcher: LLMatcher) -> None:
     error = matcher.get_error()
     if error.startswith("NoExtension"):
         raise GrammarError("no token of the model can continue the text")
+    if "Current row has" in error:
+        raise GrammarError("too many ways lead on from one place, as in an object with over 500 optional properties")
+    if "oneOf constraints are not supported" in error:
+        raise GrammarError("the options of a oneOf cannot be shown to exclude each other; use anyOf")
     # Positions and numbered lines refer to the grammar that Baton wrote, which the caller never sees.
     lines = [line.strip() for line in error.splitlines() if not line.startswith(("<non-verbose", "   ", "\t"))]
     cause = " ".join(line for line in lines if not line.split(" | ")[0].isdigit())

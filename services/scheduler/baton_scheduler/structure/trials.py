@@ -17,7 +17,7 @@ from baton_scheduler.structure.grammars import Grammar
 PROCESSES = 4  # more than one, so that a small grammar is not tried after a large one; each starts when it is needed
 KEPT_VERDICTS = 4096
 
-_OVERFLOW = "it is too deep to compile; it needs shorter chains of $ref, less nesting or fewer optional properties"
+_OVERFLOW = "it is too deep to compile; it needs shorter chains of $ref, less nesting or fewer properties"
 _CAUSES_OF_DEATH = {
     -signal.SIGPROF: f"it takes more than the {MAX_COMPILE_S} s that compiling may take; make it smaller or simpler",
     -signal.SIGSEGV: _OVERFLOW,

@@ -9,16 +9,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton_scheduler.errors import InvalidRequest
-from baton_scheduler.text.dialects import (
-    END_THINK,
-    END_TOOL_CALL,
-    END_TOOL_RESPONSE,
-    THINK,
-    TOOL_CALL,
-    TOOL_RESPONSE,
-    Dialect,
-    Thinking,
-)
+from baton_scheduler.text.dialects import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Dialect, Thinking
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -123,12 +114,13 @@ class ChatTemplate:
 
 
 def _in_plain_turns(conversation: Conversation) -> list[Message]:
-    """For a template that would drop them: tools, calls and results as text in the Hermes dialect."""
+    """For a template that would drop them: tools, results, and calls in the Hermes dialect, as text."""
     messages: list[Message] = []
     for are_results, group in groupby(conversation.messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"{TOOL_RESPONSE}\n{message['content']}\n{END_TOOL_RESPONSE}" for message in group)
-            messages.append({"role": "user", "content": "\n".join(results)})
+            # In words: a model that was not trained on tags around a result tends to copy them.
+            results = (f"The function returned: {message['content']}" for message in group)
+            messages.append({"role": "user", "content": "\n".join([*results, "Use this to answer my question."])})
         else:
             messages += map(_with_calls_as_text, group)
     if conversation.tools:
