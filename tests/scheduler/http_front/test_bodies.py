@@ -68,6 +68,13 @@ def test_a_body_of_many_chunks_or_lines_arrives_whole(web, worker, size):
     worker.order("cancel")  # the connection is being read again
 
 
+def test_broken_framing_is_answered_once(web, caplog):
+    with web.connect("/nowhere", b"zz\r\n", {"transfer-encoding": "chunked"}) as connection:
+        assert response_on(connection).status == 400
+    web.get("/status")  # by now the route has run
+    assert "ERROR" not in [record.levelname for record in caplog.records]
+
+
 def test_a_compressed_body_is_refused_as_such(web):
     assert "compressed" in web.ask(TEXT, b"\x1f\x8b", {"content-encoding": "gzip"}).json()["error"]["message"]
 

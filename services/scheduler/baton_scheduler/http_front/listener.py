@@ -97,6 +97,12 @@ class _PacedProtocol(H11Protocol):
         self._waiting += data
         self.transport.pause_reading()
 
+    def send_400_response(self, msg: str) -> None:
+        """For broken framing. A route that answered too would fail, and a traceback be logged."""
+        if self.cycle:
+            self.cycle.disconnected = True
+        super().send_400_response(msg)
+
     def _take_a_turn(self) -> None:
         data, self._waiting = self._waiting[:BYTES_PER_TURN], self._waiting[BYTES_PER_TURN:]
         if not self.transport.is_closing():
