@@ -154,6 +154,8 @@ def test_a_tool_round_trip(real, real_chats, method):
 
     result = {"role": "tool", "tool_call_id": call.id, "content": json.dumps({"temperature": "23 degrees"})}
     fields["messages"] += [choice.message, result]
-    [choice] = real_chats("create", fields | {"tool_choice": "none", "max_tokens": 32}).choices
-    assert "23" in choice.message.content
+    # So small a model would repeat its call. The number can come only from the result.
+    sentence = {"structured_outputs": {"regex": "The temperature in Paris is [0-9]{2} degrees"}}
+    [choice] = real_chats("create", fields | {"tool_choice": "none", "extra_body": sentence}).choices
+    assert choice.message.content == "The temperature in Paris is 23 degrees"
     assert not choice.message.tool_calls
