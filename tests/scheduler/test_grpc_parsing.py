@@ -26,7 +26,7 @@ FLOODS = [
     (wire(sampling={"logit_bias": {1: 1.0}}) * 10_000, "sampling.logit_bias has more than the 1024"),
     (wire(response_format={"choice": {"texts": [""] * 1000}}) * 100, "response_format.choice.texts has more"),
     (wire(token_ids={"ids": [1] * 1000}) * 2000, "token_ids has far more than the 4096"),
-    (wire(n=1) * 300_000, "request has more than the 262144 fields"),
+    (wire(n=1) * 300_000, "request has more than the 131072 fields"),
     (LARGE + b"\x0b", "request must be valid protobuf"),
     (LARGE + b"\xff" * 11, "request must be valid protobuf"),
 ]

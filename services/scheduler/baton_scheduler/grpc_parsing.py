@@ -14,7 +14,7 @@ from baton_scheduler import limits
 from baton_scheduler.errors import InvalidRequest
 
 MAX_UNCOUNTED_BYTES = 2**16
-MAX_FIELDS = 2**18  # over twice as many as a request within the other limits has
+MAX_FIELDS = 2**17  # a request at all of the other limits has about 100,000
 MAX_BYTES_PER_ID = 3
 
 _MOST_ENTRIES = {
