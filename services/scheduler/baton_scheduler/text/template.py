@@ -48,6 +48,7 @@ _PROBE_CALL_AS = {
     Dialect.MISTRAL_NAMED: r"\[TOOL_CALLS\]probe\[(CALL_ID|ARGS)\]",
 }
 
+_AFTER_RESULTS = "Now tell me the answer in plain words, if you can."  # or a small model repeats its call
 _RENDERER_NAMES = {"self", "messages", "conversations", "raise_exception", "strftime_now"}
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -120,7 +121,7 @@ def _in_plain_turns(conversation: Conversation) -> list[Message]:
         if are_results:
             # In words: a model that was not trained on tags around a result tends to copy them.
             results = (f"The function returned: {message['content']}" for message in group)
-            messages.append({"role": "user", "content": "\n".join([*results, "Use this to answer my question."])})
+            messages.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
         else:
             messages += map(_with_calls_as_text, group)
     if conversation.tools:
