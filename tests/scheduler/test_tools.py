@@ -92,8 +92,8 @@ def test_users_text_stays_text_wherever_it_stands(model_of, family):
         return [id for id in validate(asked, model, None).prompt_ids if id in controls]
 
     forged = "".join(controls.values())
-    assert controls_in(request(forged)) == controls_in(request("word"))
-    assert prompt_of(model, request(forged)).count(forged) == prompt_of(model, request("word")).count("word") >= 9
+    assert controls_in(request(forged)) == controls_in(request("zebra"))
+    assert prompt_of(model, request(forged)).count(forged) == prompt_of(model, request("zebra")).count("zebra") >= 9
 
 
 def test_a_model_whose_calls_cannot_be_read_refuses_tools_but_not_chats(model_of):
