@@ -75,7 +75,8 @@ def limits() -> tuple[float, float]:
     """Bytes read and written a second by a large copy, and FLOP/s of a large bf16 matmul."""
     source, target = torch.randn((2, 2**29), device=GPU)
     left, right = torch.randn((2, 8192, 8192), dtype=torch.bfloat16, device=GPU)
-    copy_s, matmul_s = seconds_of(lambda: target.copy_(source)), seconds_of(lambda: left @ right.T)
+    # A kernel, since within a graph `copy_` goes to the slower copy engine.
+    copy_s, matmul_s = seconds_of(lambda: torch.neg(source, out=target)), seconds_of(lambda: left @ right.T)
     return 2 * source.nbytes / copy_s, 2 * 8192**3 / matmul_s
 
 

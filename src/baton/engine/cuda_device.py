@@ -1,6 +1,7 @@
 """A GPU as the runner's device. This file holds all of the engine that cannot run without one."""
 
 import ctypes
+import gc
 import math
 import weakref
 from collections.abc import Callable
@@ -42,9 +43,13 @@ class CudaDevice:
         forward()  # compiling and cuBLAS's first use cannot be captured
         # Graphs never run at the same time, so they share their memory. It can be named only while one of them lives.
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
-        graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
-        result = forward()
-        graph.capture_end()
+        gc.disable()  # freeing a dead graph during a capture would spoil it
+        try:
+            graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
+            result = forward()
+            graph.capture_end()
+        finally:
+            gc.enable()
         self._graphs.add(graph)
 
         def replay() -> Tensor:

@@ -4,8 +4,6 @@ from collections import defaultdict
 
 import structlog
 
-from baton.transfer.cuda_ipc import REMEDY
-
 log = structlog.get_logger()
 
 LARGE_BYTES = 2**24  # the time of a smaller read is mostly that of polling
@@ -27,7 +25,10 @@ class LinkCheck:
             return
         link = log.bind(peer=boot_id, gb_per_s=round(max(rates) / 1e9, 2))
         if max(rates) < SLOW_BYTES_PER_S:
-            link.warning(f"KV moves slowly from a peer's GPU, probably over TCP; {REMEDY}, and others need RDMA")
+            link.warning(
+                "KV moves slowly from a peer's GPU, probably over TCP; workers on one host need the same PID and IPC "
+                "namespaces, sight of each other's GPUs and peer access between them, and others need RDMA"
+            )
         else:
             link.info("measured the link from a peer's GPU")
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,18 @@ from torch import Tensor
 
 from baton.errors import StartError
 from baton.rpc.stubs.transfer_pb2 import PoolMetadata
-from baton.transfer import cuda_ipc, host_limits
+from baton.transfer import host_limits
 from baton.transfer.blocks import Run, describe
 from baton.transfer.interface import TransferError
 
 log = structlog.get_logger()
+
+GPU_SETTINGS = {
+    # With the cache, a dead peer's pool stays mapped here for ever, and its GPU memory stays taken. Without it, the
+    # mapping lasts until the peer is dropped.
+    "UCX_CUDA_IPC_CACHE": "n",
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # by itself, UCX reads through host memory wherever it sees no NVLink
+}
 
 Handle = Any  # NIXL's, of one posted read
 
@@ -29,7 +36,7 @@ class Agent:
         if pool.is_cuda:
             torch.cuda.set_device(pool.device)
             torch.cuda.synchronize()  # makes the context current on this thread, which is where UCX looks for it
-            for name, value in cuda_ipc.UCX_SETTINGS.items():
+            for name, value in GPU_SETTINGS.items():
                 os.environ.setdefault(name, value)
             for shortage in host_limits.shortages():
                 log.warning(shortage)
@@ -51,21 +58,19 @@ class Agent:
                 "start with --kv-transport grpc."
             ) from error
         self._device = pool.device
-        self._peers: dict[str, ExitStack] = {}  # by boot id, what is held for each
+        self._peers: set[str] = set()
         self.pool = describe("nixl", pool)
         self.pool.nixl_agent = self._nixl.get_agent_metadata()
         self.pool.address = pool.data_ptr()
         if pool.is_cuda:
             self.pool.gpu = pool.device.index
-            cuda_ipc.export(self.pool)
 
     def post(self, boot_id: str, source: PoolMetadata, runs: Sequence[Run]) -> Handle:
         handle = None
         try:
             if boot_id not in self._peers:
                 self._nixl.add_remote_agent(source.nixl_agent)
-                self._peers[boot_id] = ExitStack()
-                self._peers[boot_id].enter_context(cuda_ipc.mapped(source, self.pool))
+                self._peers.add(boot_id)
             remote, local, blocks = np.array(runs, np.uint64).T
             into, out_of = self._pieces(self.pool, local, blocks), self._pieces(source, remote, blocks)
             handle = self._nixl.initialize_xfer("READ", into, out_of, boot_id)
@@ -94,7 +99,8 @@ class Agent:
     def drop(self, boot_id: str) -> None:
         """Only with no read from that peer open: its handles would report failure while their bytes still land."""
         if boot_id in self._peers:
-            with self._peers.pop(boot_id), suppress(Exception):  # NIXL has itself dropped a peer that it saw disconnect
+            self._peers.remove(boot_id)
+            with suppress(Exception):  # NIXL has itself dropped a peer that it saw disconnect
                 self._nixl.remove_remote_agent(boot_id)
 
     def close(self, handles: Sequence[Handle]) -> None:
@@ -104,8 +110,6 @@ class Agent:
         self._nixl.deregister_memory(self._registered)
         del self._nixl
         self._settle()
-        for held in self._peers.values():
-            held.close()
 
     def _pieces(self, pool: PoolMetadata, first: np.ndarray, blocks: np.ndarray) -> Any:
         rows = np.empty((len(first), 3), np.uint64)  # address, bytes, device

@@ -1,4 +1,4 @@
-"""Tile sizes and launch options. They were tuned on an H100; `make kernel-report` checks that they fit elsewhere."""
+"""Tile sizes and launch options. They come from `benchmarks.gpu_tiles` on an H100; the kernel report checks the fit."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,13 +31,13 @@ class MatmulTile(NamedTuple):
 
 
 def decode_tile(head_bytes: int) -> AttentionTile:
-    return AttentionTile(16, 64, 4, 3) if head_bytes <= 256 else AttentionTile(16, 32, 4, 2)
+    return AttentionTile(16, 128, 4, 2) if head_bytes <= 256 else AttentionTile(16, 32, 4, 2)
 
 
 def prefill_tile(gpu: Gpu, head_bytes: int) -> AttentionTile:
     if head_bytes > 256:
         return AttentionTile(32, 32, 4, 2)
-    return AttentionTile(128, 64, 8, 3) if gpu.roomy else AttentionTile(128, 32, 8, 3)
+    return AttentionTile(64, 64, 4, 2) if gpu.roomy else AttentionTile(128, 32, 8, 3)
 
 
 def exact_tile(head_bytes: int) -> AttentionTile:
@@ -57,7 +57,7 @@ def matmul_tile(gpu: Gpu, rows: int, columns: int, element_bytes: int) -> Matmul
     if not gpu.roomy:
         return MatmulTile(64, 64, 64, 4, 4) if rows <= 128 else MatmulTile(128, 128, 64, 8, 3)
     if rows <= 64:
-        return MatmulTile(64, 32, 256, 4, 4) if columns <= 32 * gpu.processors else MatmulTile(64, 64, 128, 4, 4)
+        return MatmulTile(64, 32, 128, 4, 6) if columns <= 32 * gpu.processors else MatmulTile(64, 64, 128, 4, 4)
     if rows <= 256:
         return MatmulTile(64, 128, 128, 4, 4) if columns <= 64 * gpu.processors else MatmulTile(128, 128, 64, 8, 5)
     return MatmulTile(128, 256, 64, 8, 3)

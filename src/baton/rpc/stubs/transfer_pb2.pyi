@@ -77,8 +77,6 @@ class PoolMetadata(_message.Message):
     NIXL_AGENT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
-    HOST_ID_FIELD_NUMBER: _builtins.int
-    CUDA_IPC_HANDLE_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     """`nixl` or `grpc`."""
     block_count: _builtins.int
@@ -88,9 +86,6 @@ class PoolMetadata(_message.Message):
     address: _builtins.int
     gpu: _builtins.int
     """Unset: host memory."""
-    host_id: _builtins.str
-    """For a pool on a GPU: the running kernel's id, which all containers of a host share, and the pool's CUDA IPC handle."""
-    cuda_ipc_handle: _builtins.bytes
     def __init__(
         self,
         *,
@@ -100,12 +95,10 @@ class PoolMetadata(_message.Message):
         nixl_agent: _builtins.bytes = ...,
         address: _builtins.int = ...,
         gpu: _builtins.int | None = ...,
-        host_id: _builtins.str = ...,
-        cuda_ipc_handle: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "block_bytes", b"block_bytes", "block_count", b"block_count", "cuda_ipc_handle", b"cuda_ipc_handle", "gpu", b"gpu", "host_id", b"host_id", "nixl_agent", b"nixl_agent", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "block_bytes", b"block_bytes", "block_count", b"block_count", "gpu", b"gpu", "nixl_agent", b"nixl_agent", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
