@@ -140,6 +140,14 @@ def test_the_end_tokens_of_all_three_files_stop(tmp_path):
     assert validate(ask(stop_token_ids=[10], ignore_eos=True), model, None).stop_token_ids == {10}
 
 
+def test_whole_numbers_may_be_written_as_floats(tmp_path):
+    model = load(write_model(tmp_path, generation={"eos_token_id": [7.0, 9.0], "max_new_tokens": 2048.0, "top_k": 5.0}))
+    request = validate(ask(), model, None)
+    numbers = [*sorted(request.stop_token_ids), request.max_tokens, request.sampling.top_k]
+    assert numbers == [EOS, 7, 9, 2048, 5]
+    assert {type(number) for number in numbers} == {int}
+
+
 @pytest.mark.parametrize("fields", [{"prompt": "a"}, {"messages": [says()]}, {"token_ids": [1], "stop": ["a"]}])
 def test_text_needs_tokenizer_files(tmp_path, fields):
     model = load(write_model(tmp_path, tokenizer=False), "dummy")
@@ -151,10 +159,19 @@ def test_text_needs_tokenizer_files(tmp_path, fields):
     ("file", "text", "cause"),
     [
         ("tokenizer.json", None, "has no tokenizer.json"),
-        ("tokenizer.json", "{", "tokenizer in .* cannot be loaded"),
-        ("generation_config.json", "3", "cannot be read"),
-        ("generation_config.json", '{"top_p": 2}', "top_p is 2"),
-        ("generation_config.json", '{"top_k": "many"}', "generation_config.json is not usable"),
+        ("tokenizer.json", "{", "tokenizer.json is not valid JSON .*line 1"),
+        ("tokenizer.json", "{}", "tokenizer in .* cannot be loaded"),
+        ("tokenizer_config.json", "{\n,", "tokenizer_config.json is not valid JSON .*line 2"),
+        ("config.json", '\ufeff{"model_type": "llama"}', "/config.json has a byte order mark"),
+        ("generation_config.json", "3", "generation_config.json does not hold a JSON object"),
+        ("generation_config.json", '{"top_p": 2}', "generation_config.json, top_p is 2"),
+        ("generation_config.json", '{"top_k": 2.5}', "top_k is 2.5, but must be a whole number"),
+        ("generation_config.json", '{"temperature": "0.7"}', "temperature is '0.7', but must be a number"),
+        ("generation_config.json", '{"do_sample": "false"}', "do_sample is 'false', but must be true or false"),
+        ("generation_config.json", '{"max_new_tokens": "7"}', "max_new_tokens is '7', but must be a whole"),
+        ("generation_config.json", '{"max_new_tokens": 0}', "max_new_tokens is 0, but must be at least 1"),
+        ("generation_config.json", '{"eos_token_id": [2, "7"]}', r"eos_token_id is \[2, '7'\], but must be"),
+        ("generation_config.json", '{"eos_token_id": true}', "eos_token_id is True, but must be"),
     ],
 )
 def test_a_broken_checkpoint_ends_the_start(tmp_path, file, text, cause):

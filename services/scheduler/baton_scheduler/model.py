@@ -4,25 +4,24 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from baton.core.request import Sampling
 from baton.errors import StartError
+from baton.models.files import CONFIG, read_json
 from baton.models.source import fetch
 from baton.settings import ModelSettings, SchedulerSettings
-from baton_scheduler.asked import AskedSampling
-from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.generation import read_generation
 from baton_scheduler.text.dialects import MARKERS
 from baton_scheduler.text.output import TokenBytes
 from baton_scheduler.text.prompts import PromptEncoder
-from baton_scheduler.validation import ServedModel, check_sampling
-
-DEFAULT_MAX_TOKENS = 1024
+from baton_scheduler.validation import ServedModel
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_READ_WITH_THE_TOKENIZER = (
+    *(CONFIG, "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "tokenizer.json", "vocab.json"),
+)
 
 
 def forgo_torch() -> None:
@@ -42,14 +41,11 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
     checkpoint = fetch(settings, weights=False)
     spec = read_spec(checkpoint.folder)
     max_model_len = context_limit(spec, settings.max_model_len)
-    config = _read_json(checkpoint.folder / "config.json")
-    generation = _read_json(checkpoint.folder / "generation_config.json")
+    generation = read_generation(checkpoint.folder, spec.vocab_size)
     tokenizer = _load_tokenizer(checkpoint.folder, settings)
 
-    end_tokens: set[object] = set()
-    for ids in (config.get("eos_token_id"), generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None)):
-        end_tokens.update(ids if isinstance(ids, list) else [ids])
-    end_token_ids = frozenset(id for id in end_tokens if isinstance(id, int) and 0 <= id < spec.vocab_size)
+    end_tokens = {*generation.end_token_ids, getattr(tokenizer, "eos_token_id", None)}
+    end_token_ids = frozenset(id for id in end_tokens if id is not None and 0 <= id < spec.vocab_size)
 
     added = {} if tokenizer is None else tokenizer.backend_tokenizer.get_added_tokens_decoder()
     marker_ids = {token.content: id for id, token in added.items() if token.content in MARKERS and id < spec.vocab_size}
@@ -57,7 +53,6 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
     token_bytes.update({id: marker.encode() for marker, id in marker_ids.items()})
     grammar_ids = range(spec.vocab_size if tokenizer is not None and end_token_ids else 0)
 
-    max_tokens = generation.get("max_new_tokens")
     return ServedModel(
         name=scheduler.served_model_name or settings.model,
         identity=checkpoint.identity,
@@ -65,8 +60,8 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
         max_model_len=max_model_len,
         max_input_tokens=min(scheduler.max_input_tokens or max_model_len, max_model_len - 1),
         max_output_tokens=scheduler.max_output_tokens,
-        default_max_tokens=max_tokens if isinstance(max_tokens, int) and max_tokens > 0 else DEFAULT_MAX_TOKENS,
-        default_sampling=_default_sampling(generation, spec.vocab_size),
+        default_max_tokens=generation.max_tokens,
+        default_sampling=generation.sampling,
         end_token_ids=end_token_ids,
         encoder=None if tokenizer is None else PromptEncoder(tokenizer),
         token_bytes=token_bytes,
@@ -74,15 +69,6 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
         marker_ids=marker_ids,
         control_names={id: token.content.encode() for id, token in added.items()},
     )
-
-
-def _read_json(path: Path) -> Mapping[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise StartError(f"{path} cannot be read as a JSON object ({error}); repair it or fetch it again.") from None
 
 
 def _load_tokenizer(folder: Path, settings: ModelSettings) -> Any:
@@ -95,20 +81,19 @@ def _load_tokenizer(folder: Path, settings: ModelSettings) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises nothing more specific
+        _blame_a_file(folder)
         cause = " ".join(str(error).split())[:200]
         raise StartError(
-            f"The tokenizer in {folder} cannot be loaded ({cause}); give it a valid tokenizer.json."
+            f"The tokenizer in {folder} cannot be loaded ({cause}); check tokenizer.json and tokenizer_config.json."
         ) from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartError(f"{type(tokenizer).__name__} is not supported; give --model a checkpoint with tokenizer.json.")
     return tokenizer
 
 
-def _default_sampling(generation: Mapping[str, Any], vocab_size: int) -> Sampling:
-    options: dict[str, Any] = {key: generation.get(key) for key in _SAMPLING_KEYS}
-    if generation.get("do_sample") is False:
-        options["temperature"] = 0.0
-    try:
-        return check_sampling(AskedSampling(**options), None, Sampling(), vocab_size)
-    except (InvalidRequest, TypeError) as error:
-        raise StartError(f"generation_config.json is not usable ({error}); correct it.") from None
+def _blame_a_file(folder: Path) -> None:
+    """transformers does not say which file it could not parse."""
+    for path in filter(Path.exists, (folder / name for name in _READ_WITH_THE_TOKENIZER)):
+        read_json(path)
+        if json.detect_encoding(path.read_bytes()) != "utf-8":
+            raise StartError(f"{path} has a byte order mark or is not UTF-8; save it as plain UTF-8.")
