@@ -1,9 +1,13 @@
 """Which response formats are refused, and what the others allow."""
 
+import calendar
 import json
 from contextlib import closing
+from pathlib import Path
+from typing import Literal
 
 import psutil
+import pydantic
 import pytest
 
 from baton.grammar.matcher import compile_grammar, index_tokens
@@ -22,6 +26,16 @@ BYTES = index_tokens([bytes([byte]) for byte in range(256)] + [b""], [256])
 def grammar_of(model, ignore_eos=False, **kind):
     asked = Asked(AskedInput(token_ids=[1]), ignore_eos=ignore_eos, response_format=AskedFormat(**kind))
     return validate(asked, model, None).grammar
+
+
+def allowed(model, texts, **kind):
+    start = compile_grammar(BYTES, grammar_of(model, **kind).text)
+
+    def allows(text):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    return list(filter(allows, texts))
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +78,8 @@ BAD_SCHEMAS = [
     ({"$ref": "other.json"}, "other.json"),
     ({"$ref": "#"}, "no token"),
     (json.dumps(union(pet("cat"), pet("cat", name={}))), "oneOf"),
+    (json.dumps(union(pet("cat"), closed(kind={"enum": ["dog", "cat"]}))), "exclude each other"),
+    ({"propertyNames": {"maxLength": 2}}, "'propertyNames'"),
     ({"type": "object", "properties": {f"p{i}": {} for i in range(600)}}, "too many ways"),
     (chain(12_000), "too deep to compile"),
 ]
@@ -123,16 +139,57 @@ def test_a_process_is_reused_replaced_when_it_dies_and_ended_at_the_close(pieces
         ({"json_object": True}, ['{"a": [1,2], "b":{}}'], ["[]", '{"a":  1}', '{\n"a":1}', " {}", "{} "]),
         ({"json_schema": {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}}, ["1"], ["2"]),
         ({"json_schema": {"type": "integer", "maximum": 2**63 - 1}}, [str(2**62)], [str(2**63)]),
+        ({"json_schema": {"type": "object", "propertyNames": {"type": "string"}}}, ['{"a":1}'], ["1"]),
         ({"regex": "\\d+/a\nb|c"}, ["12/a\nb", "c"], ["\u0663/a\nb", "cc", "1/a"]),
         ({"choice": ["a", "ab", '"/\\', "a|b"]}, ["a", "ab", '"/\\', "a|b"], ["b", "abb"]),
     ],
 )
 def test_what_a_format_allows(pieces_model, kind, good, bad):
-    def allows(text):
-        matcher = compile_grammar(BYTES, grammar_of(pieces_model, **kind).text)
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+    assert allowed(pieces_model, good + bad, **kind) == good
 
-    assert [text for text in good + bad if allows(text)] == good
+
+def test_a_date_and_a_time_are_ones_that_exist(pieces_model):
+    def of_format(name, texts):
+        quoted = allowed(pieces_model, map(json.dumps, texts), json_schema={"type": "string", "format": name})
+        return list(map(json.loads, quoted))
+
+    leap_days = [f"{year:04}-02-29" for year in range(2500)]
+    assert of_format("date", leap_days) == [leap_days[year] for year in range(1, 2500) if calendar.isleap(year)]
+    days = {(month, day): f"2023-{month:02}-{day:02}" for month in range(14) for day in range(33)}
+    real = [days[month, day] for month in range(1, 13) for day in range(1, calendar.monthrange(2023, month)[1] + 1)]
+    assert of_format("date", [*days.values(), "0000-01-01"]) == real
+    assert of_format("time", ["10:00:59Z", "10:00:60Z"]) == ["10:00:59Z"]
+    moments = ["2024-02-29T23:59:59.5+01:00", "2023-02-29T10:00:00Z", "2024-01-01T10:00:60Z"]
+    assert of_format("date-time", moments) == moments[:1]
+
+
+class Cat(pydantic.BaseModel):
+    lives: int = 9
+    kind: Literal["cat", "kitten"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog", 4] = "dog"
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(Dog(), discriminator="kind")
+    id: pydantic.UUID4 | None = None
+    folder: Path | None = None
+    key: pydantic.SecretStr | None = None
+
+
+def test_pydantics_tagged_unions_and_formats(pieces_model):
+    uuid = "123e4567-e89b-{}2d3-a456-426614174000"
+    good = [
+        *({"pet": pet} for pet in ({"lives": 3, "kind": "kitten"}, {"kind": "cat"}, {"kind": 4})),
+        {"id": uuid.format(4), "folder": "/a b", "key": "c"},
+    ]
+    bad = [{"pet": {}}, {"pet": {"lives": 3}}, {"pet": {"kind": "cow"}}, {"id": uuid.format(1)}]
+    texts = allowed(pieces_model, map(json.dumps, good + bad), json_schema=Home.model_json_schema())
+    assert list(map(json.loads, texts)) == good
+    for text in texts:
+        Home.model_validate_json(text)
 
 
 def test_a_format_needs_an_end_token_that_is_not_ignored(pieces_model, tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.structure.unions import find_tag_key
 
 _MAPS_OF_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
@@ -21,6 +22,20 @@ _PLAIN = {
 _ANNOTATIONS = {
     *("$schema", "$comment", "id", "title", "description", "default", "example", "examples", "deprecated"),
     *("readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator"),
+}
+_IDLE_SETTINGS = (("uniqueItems", False), ("nullable", False), ("propertyNames", {"type": "string"}))
+
+_FORMATS_OF_ANY_TEXT = {"password", "binary", "path", "file-path", "directory-path"}
+# llguidance allows the year 0, 29 February in any year and a 60th second in any minute, which validators refuse.
+_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
+_LEAP = "(0[48]|[2468][048]|[13579][26])"
+_DAY = f"({_YEAR}-((0[^2]|1.)-..|02-([01].|2[0-8]))|(..{_LEAP}|{_LEAP}00)-02-29)"
+_TIME = "..:..:[0-5]"
+_NARROWED_FORMATS = {
+    "date": ("date", f"^{_DAY}"),
+    "time": ("time", f"^{_TIME}"),
+    "date-time": ("date-time", f"^{_DAY}.{_TIME}"),
+    **{f"uuid{version}": ("uuid", f"^.{{14}}{version}...-[89abAB]") for version in range(1, 9)},
 }
 
 # One optional space after a comma or a colon. Given free white space, a model can write it until `max_tokens`.
@@ -62,14 +77,32 @@ def _vet(schema: Any, path: str, root: dict[str, Any]) -> Any:
             raise _Unenforceable(f"the keyword {keyword[:40]!r} at {path} is not supported")
     if _could_repeat_a_key(schema):
         raise _Unenforceable(f"minProperties at {path} could be met by repeating a key; list the keys in required")
-    if "anyOf" not in schema and _is_tagged_union(schema.get("oneOf"), root):
+    if "anyOf" not in schema and (tag_key := find_tag_key(schema, root)):
         vetted["anyOf"] = vetted.pop("oneOf")
+        if not tag_key.required:  # without its tag, an object could match several options
+            _append(vetted, "required", tag_key.name)
+    if isinstance(name := schema.get("format"), str):
+        _settle_format(vetted, name)
     return vetted
+
+
+def _settle_format(schema: dict[str, Any], name: str) -> None:
+    if name in _FORMATS_OF_ANY_TEXT:
+        del schema["format"]
+    elif name in _NARROWED_FORMATS:
+        schema["format"], pattern = _NARROWED_FORMATS[name]
+        _append(schema, "allOf", {"pattern": pattern})
+
+
+def _append(schema: dict[str, Any], keyword: str, entry: Any) -> None:
+    entries = schema.get(keyword, [])
+    if isinstance(entries, list) and entry not in entries:  # llguidance refuses what is no list
+        schema[keyword] = [*entries, entry]
 
 
 def _has_no_effect(keyword: str, value: Any) -> bool:
     is_extension = keyword.startswith("x-") and keyword != "x-guidance"
-    return keyword in _ANNOTATIONS or is_extension or (keyword in ("uniqueItems", "nullable") and value is False)
+    return keyword in _ANNOTATIONS or is_extension or (keyword, value) in _IDLE_SETTINGS
 
 
 def _is_exact(number: int) -> bool:
@@ -89,31 +122,3 @@ def _could_repeat_a_key(schema: dict[str, Any]) -> bool:
     has_free_keys = schema.get("additionalProperties") is not False or "patternProperties" in schema
     named = len(required) if isinstance(required, list) else 0
     return has_free_keys and isinstance(least, int | float) and least > named + 1
-
-
-def _is_tagged_union(options: Any, root: dict[str, Any]) -> bool:
-    """Whether a required string tells the options apart. llguidance cannot see so behind `$ref`, as pydantic has it."""
-    if not isinstance(options, list) or not options:
-        return False
-    tags = [_tags(_resolve(option, root)) for option in options]
-    return any(all(key in tag for tag in tags) and len({tag[key] for tag in tags}) == len(options) for key in tags[0])
-
-
-def _resolve(option: Any, root: dict[str, Any]) -> Any:
-    match option:
-        case {"$ref": str(pointer)} if pointer.startswith("#/$defs/") and isinstance(root.get("$defs"), dict):
-            name = pointer.removeprefix("#/$defs/")
-            return None if set(name) & set("/~%") else root["$defs"].get(name)
-    return option
-
-
-def _tags(schema: Any) -> dict[str, str]:
-    """The required properties of an object that can be only one string."""
-    tags = {}
-    match schema:
-        case {"type": "object", "properties": dict(properties), "required": list(required)}:
-            for key in required[:16]:  # bounds the work where many options refer to one large schema
-                match properties.get(key) if isinstance(key, str) else None:
-                    case {"const": str(tag)} | {"enum": [str(tag)]}:
-                        tags[key] = tag
-    return tags
