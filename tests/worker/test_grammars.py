@@ -4,6 +4,7 @@ import re
 import threading
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,6 +102,26 @@ def test_others_go_on_while_a_grammar_is_stuck(folder, plain, overlaps, monkeypa
     gate.set()
     engine.finish()
     assert re.fullmatch(PATTERN, *engine.texts(record))
+
+
+@pytest.mark.parametrize(("n", "on_engines_thread"), [(1, 36), (6, 1)])
+def test_masks_leave_the_engines_thread_if_those_of_all_choices_are_slow_together(
+    folder, overlaps, monkeypatch, n, on_engines_thread
+):
+    threads, original, engines_thread = [], constraints.next_mask, threading.current_thread()
+
+    def counted(matcher):
+        threads.append(threading.current_thread())
+        return original(matcher)
+
+    def thread_time():
+        return threads.count(threading.current_thread()) * constraints.SLOW_MASK_S / 4
+
+    monkeypatch.setattr(constraints, "next_mask", counted)
+    monkeypatch.setattr(constraints, "time", SimpleNamespace(thread_time=thread_time))
+    record = held(0, n=n)
+    assert all(re.fullmatch(PATTERN, text) for text in run(folder, overlaps, [record]).texts(record))
+    assert threads.count(engines_thread) == on_engines_thread
 
 
 @pytest.mark.parametrize(("pattern", "tokens", "cause"), [("ab~", 2, "no token"), ("(", 0, "unclosed group")])

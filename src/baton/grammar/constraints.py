@@ -16,7 +16,7 @@ from baton.grammar.matcher import GrammarError, compile_grammar, index_tokens, n
 
 THREADS = 4  # more than one, so that a small grammar is not compiled after a large one
 KEPT_GRAMMARS = 64
-SLOW_MASK_S = 0.025  # of CPU time; most take under a millisecond
+SLOW_MASK_S = 0.025  # of CPU time, for the masks of all of a request's choices; most take under a millisecond
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class _Grammar:
     start: Future[LLMatcher]  # only ever copied
     words: int  # in a mask
-    slow: bool = False  # one of its masks was slow, so the engine's thread makes no more of them
+    slowest_mask_s: float = 0.0  # of those that the engine's thread made
 
 
 class Grammars:
@@ -47,7 +47,7 @@ class Grammars:
         if not record.grammar:
             return None
         assert self._grammar_of, "the scheduler sends grammars only if it has sent a vocabulary"
-        return _Choice(self._grammar_of(record.grammar), self._in_background, replays=bool(record.emitted_ids))
+        return _Choice(self._grammar_of(record.grammar), self._in_background, record)
 
     def _compile(self, tokens: LLTokenizer, text: str) -> _Grammar:
         def compile_and_warm() -> LLMatcher:
@@ -67,9 +67,10 @@ class _Choice:
     """Belongs to the engine's thread, which leaves the matcher alone while a mask is made ahead."""
 
     def __init__(
-        self, grammar: _Grammar, in_background: Callable[[Callable[[], Mask]], Future[Mask]], *, replays: bool
+        self, grammar: _Grammar, in_background: Callable[[Callable[[], Mask]], Future[Mask]], record: Record
     ) -> None:
-        self._grammar, self._in_background, self._replays = grammar, in_background, replays
+        self._grammar, self._in_background = grammar, in_background
+        self._replays, self._masks_per_step = bool(record.emitted_ids), len(record.choices)
         self._matcher: LLMatcher | None = None
         self._unread: list[int] = []  # accepted, but not yet shown to the matcher
         self._ahead: Future[Mask] | None = None
@@ -78,7 +79,8 @@ class _Choice:
     def ready(self) -> bool:
         if not self._grammar.start.done():
             return False
-        if not (self._replays or self._grammar.slow):
+        is_slow = self._grammar.slowest_mask_s * self._masks_per_step > SLOW_MASK_S
+        if not (self._replays or is_slow):
             return True
         if self._ahead is None and not self._sampling:
             self._ahead = self._in_background(self._make_mask)
@@ -92,7 +94,7 @@ class _Choice:
         except GrammarError as error:
             raise ConstraintError(str(error)) from None
         finally:
-            self._grammar.slow |= time.thread_time() - began_s > SLOW_MASK_S
+            self._grammar.slowest_mask_s = max(self._grammar.slowest_mask_s, time.thread_time() - began_s)
 
     def accept(self, token_id: int) -> None:
         self._unread.append(token_id)
