@@ -16,6 +16,7 @@ from baton_scheduler.asked import (
     AskedFormat,
     AskedInput,
     AskedMessage,
+    AskedSampling,
     AskedTool,
     NamedTool,
 )
@@ -106,6 +107,18 @@ def test_tool_choice_none_shows_no_tools_and_reads_no_calls(model_of):
     model = model_of("llama")
     request = validate(ask(tool_choice="none"), model, None)
     assert (request.prompt_ids, request.form) == (validate(ask(tools=[]), model, None).prompt_ids, None)
+
+
+@pytest.mark.parametrize("family", [family for family in DIALECTS if family != "toolless"])
+def test_tool_choice_none_bars_the_token_that_opens_a_call(model_of, family):
+    model = model_of(family)
+    opener = model.marker_ids[DIALECTS[family].opener]
+
+    def biases(tool_choice):
+        asked = replace(ask(round_trip(), tool_choice=tool_choice), sampling=AskedSampling(logit_bias={7: 1.0}))
+        return dict(validate(asked, model, None).sampling.logit_bias)
+
+    assert (biases("auto"), biases("none")) == ({7: 1}, {7: 1, opener: -100})
 
 
 def test_a_developer_is_the_system(model_of):

@@ -5,7 +5,7 @@ Sizes are checked before contents, so a front may pass its own containers withou
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
@@ -23,6 +23,8 @@ from baton_scheduler.text.turn import TurnForm
 # Smaller values choose the same tokens as 0 and as this, but overflow or vanish in a kernel's float32.
 MIN_TEMPERATURE = 1e-6
 MIN_TOP_P = 1e-9
+
+MAX_BIAS = 100
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidReq
     prompt_ids = _check_ids(name, ids, model.vocab_size)
     max_tokens = _check_max_tokens(asked.max_tokens, model, context - len(ids), f"{bound}, which holds {context}")
     form, grammar = _check_structure(answer, prompt, asked, model)
+    if asked.input.chat and asked.input.chat.tool_choice == "none":
+        sampling = _against_calls(sampling, model)
     return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority, form, grammar)
 
 
@@ -129,7 +133,8 @@ def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Samplin
         frequency_penalty=option("frequency_penalty", -2, 2),
         repetition_penalty=option("repetition_penalty", 0.01, 100),
         logit_bias=tuple(
-            (id, within(f"sampling.logit_bias[{id}]", asked.logit_bias[id], -100, 100, default=0.0)) for id in biased
+            (id, within(f"sampling.logit_bias[{id}]", asked.logit_bias[id], -MAX_BIAS, MAX_BIAS, default=0.0))
+            for id in biased
         ),
         logprobs=logprobs,
     )
@@ -177,6 +182,15 @@ def _check_structure(
                 "ignore_eos", f"cannot be used with {grammar.field}, whose end only an end token marks"
             )
     return form if form.dialect or form.thinking is not Thinking.NO else None, grammar
+
+
+def _against_calls(sampling: Sampling, model: ServedModel) -> Sampling:
+    """Bars the token that opens a call. A model that is shown no tools may still copy an earlier turn's call."""
+    dialect = model.encoder.template.dialect if model.encoder else None
+    if dialect is None or dialect.opener not in model.marker_ids:
+        return sampling
+    biases = dict(sampling.logit_bias) | {model.marker_ids[dialect.opener]: -MAX_BIAS}
+    return replace(sampling, logit_bias=tuple(biases.items()))
 
 
 def _check_max_tokens(asked: int | None, model: ServedModel, room: int, bound: str) -> int:
