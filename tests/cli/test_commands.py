@@ -1,13 +1,19 @@
+import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
-from baton.settings import EngineSettings, FleetSettings
+from baton.settings import EngineSettings, FleetSettings, RequestSettings
+from baton_cli import conversation
 from baton_cli.main import app
 from baton_cli.terminal import printable
 from tests.support.cluster import free_port, run_baton
+from tests.support.dialects import write_family
+from tests.support.standins import DEADLINE_S, running_scheduler
 
 
 @pytest.fixture
@@ -67,6 +73,19 @@ def test_without_a_server_a_command_says_how_to_start_one(command):
     assert result.returncode == 1
     [line] = result.stderr.splitlines()
     assert "baton up" in line
+
+
+def test_chat_shows_reasoning_apart_from_the_answer(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("hello\n"))
+    with running_scheduler(write_family(tmp_path, "qwen"), placement="colocate") as fleet, ThreadPoolExecutor() as pool:
+        worker, tokenizer = fleet.join("decode"), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+        served = pool.submit(worker.answer, tokenizer.encode("<think>one</think>two", add_special_tokens=False).ids)
+        conversation.chat(fleet.address, None, RequestSettings())
+        served.result(DEADLINE_S)
+    printed = capsys.readouterr()
+    assert "two" in printed.out.splitlines()
+    assert "one" in printed.err.splitlines()
+    assert "one" not in printed.out.splitlines()
 
 
 def test_control_characters_are_shown_and_not_obeyed():

@@ -1,21 +1,18 @@
 """`baton generate` and `baton chat`."""
 
-import asyncio
 import sys
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 
 from baton.settings import RequestSettings
-from baton_cli.calls import connect
+from baton_cli.calls import connect, explaining_failure
 from baton_cli.terminal import CommandError, print_error, printable
-from baton_client.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, GenerateResponse, Sampling
-from baton_client.v1.inference_pb2_grpc import InferenceServiceStub
+from baton_client import Client, Message, Reply, Stream
 
 
 def generate(address: str, prompt: str, settings: RequestSettings) -> None:
-    request = request_for(settings)
-    request.prompt = _checked(sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt)
-    asyncio.run(_print_answer(address, request))
+    text = _checked(sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt)
+    _answer(address, text, settings)
 
 
 def chat(address: str, system: str | None, settings: RequestSettings) -> None:
@@ -24,38 +21,21 @@ def chat(address: str, system: str | None, settings: RequestSettings) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  # gives `input` editing and a history
 
-    messages = [] if system is None else [ChatMessage(role="system", content=_checked(system))]
-    with asyncio.Runner() as runner:
-        while (line := _next_line("> " if interactive else "")) is not None:
-            try:
-                question = ChatMessage(role="user", content=_checked(line))
-                request = request_for(settings, Chat(messages=[*messages, question]))
-                answer = runner.run(_print_answer(address, request))
-                messages += [question, ChatMessage(role="assistant", content=answer)]
-            except (KeyboardInterrupt, CommandError) as error:
-                if not interactive:
-                    raise
-                if isinstance(error, CommandError):
-                    print_error(str(error))  # the turn is dropped, and the conversation kept
+    messages = [] if system is None else [Message(role="system", content=_checked(system))]
+    while (line := _next_line("> " if interactive else "")) is not None:
+        try:
+            question = Message(role="user", content=_checked(line))
+            reply = _answer(address, [*messages, question], settings)
+            messages += [question, reply.choices[0].message]
+        except (KeyboardInterrupt, CommandError) as error:
+            if not interactive:
+                raise
+            if isinstance(error, CommandError):
+                print_error(str(error))  # the turn is dropped, and the conversation kept
 
 
-def request_for(settings: RequestSettings, chat: Chat | None = None) -> GenerateRequest:
-    sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, seed=settings.seed)
-    return GenerateRequest(chat=chat, max_tokens=settings.max_tokens, sampling=sampling)
-
-
-async def stream(address: str, request: GenerateRequest, on_text: Callable[[str], None]) -> GenerateResponse:
-    """Returns the last message, which has the usage and the route."""
-    last = GenerateResponse()
-    async with connect(address) as channel:
-        async for last in InferenceServiceStub(channel).GenerateStream(request):
-            for choice in last.choices:
-                on_text(choice.text)
-    return last
-
-
-def describe_route(last: GenerateResponse) -> str:
-    route, usage = last.route, last.usage
+def describe_route(reply: Reply) -> str:
+    route, usage = reply.route, reply.usage
     where = route.prefill_worker
     if route.transport != "none":
         where += f" -> {route.decode_worker}, {route.kv_bytes / 1e6:.2f} MB of KV over {route.transport}"
@@ -67,20 +47,32 @@ def describe_route(last: GenerateResponse) -> str:
     )
 
 
-async def _print_answer(address: str, request: GenerateRequest) -> str:
-    pieces = []
+def _answer(address: str, prompt: str | list[Message], settings: RequestSettings) -> Reply:
+    with (
+        explaining_failure(address),
+        connect(Client, address) as baton,
+        baton.stream(prompt, **asdict(settings)) as stream,
+    ):
+        _print_parts(stream)
+        reply = stream.reply()
+    print(describe_route(reply), file=sys.stderr)
+    return reply
 
-    def show(text: str) -> None:
-        pieces.append(text)
-        print(printable(text), end="", flush=True)
 
+def _print_parts(stream: Stream) -> None:
+    """The text goes to stdout, and the reasoning before it to stderr."""
+    open_line = None  # the file that was written last
     try:
-        last = await stream(address, request, show)
+        for part in stream:
+            for text, file in ((part.reasoning, sys.stderr), (part.text, sys.stdout)):
+                if text:
+                    if open_line not in (None, file):
+                        print(file=open_line, flush=True)
+                    open_line = file
+                    print(printable(text), end="", file=file, flush=True)
     finally:
-        if pieces:
-            print(flush=True)
-    print(describe_route(last), file=sys.stderr)
-    return "".join(pieces)
+        if open_line:
+            print(file=open_line, flush=True)
 
 
 def _next_line(prompt: str) -> str | None:

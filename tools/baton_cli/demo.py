@@ -10,11 +10,12 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, RequestSettings, SchedulerSettings
-from baton_cli.conversation import describe_route, request_for, stream
+from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, SchedulerSettings
+from baton_cli.calls import connect, explaining_failure
+from baton_cli.conversation import describe_route
 from baton_cli.supervisor import Deployment, Supervisor, supervise
 from baton_cli.terminal import as_command, printable
-from baton_client.v1.inference_pb2 import Chat, ChatMessage
+from baton_client import AsyncClient, Message
 
 QUESTIONS = (
     "What is the capital of France?",
@@ -32,24 +33,21 @@ DEPLOYMENT = Deployment(
 )
 
 
-async def ask(address: str, question: str, answer: Text) -> None:
-    chat = Chat(messages=[ChatMessage(role="user", content=question)])
-    request = request_for(RequestSettings(max_tokens=64, temperature=0), chat)
-
-    def show(text: str) -> None:
-        answer.append(printable(text))
-
-    last = await stream(address, request, show)
-    answer.rstrip()
-    answer.append("\n" + describe_route(last), style="cyan")
+async def ask(baton: AsyncClient, question: str, answer: Text) -> None:
+    async with baton.stream([Message(role="user", content=question)], max_tokens=64, temperature=0) as stream:
+        async for part in stream:
+            answer.append(printable(part.text))
+        answer.rstrip()
+        answer.append("\n" + describe_route(await stream.reply()), style="cyan")
 
 
 async def ask_all(address: str) -> None:
     answers = {question: Text() for question in QUESTIONS}
     panels = Group(*(Panel(answer, title=question, title_align="left") for question, answer in answers.items()))
     console = Console()
-    with Live(panels, console=console, refresh_per_second=10):
-        await asyncio.gather(*(ask(address, question, answer) for question, answer in answers.items()))
+    with explaining_failure(address), Live(panels, console=console, refresh_per_second=10):
+        async with connect(AsyncClient, address) as baton:
+            await asyncio.gather(*(ask(baton, question, answer) for question, answer in answers.items()))
     console.line()
 
 

@@ -2,19 +2,24 @@
 
 import asyncio
 
+import grpc
 from google.protobuf.json_format import MessageToJson
 
+from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.fleet_pb2 import GetStatusRequest, GetStatusResponse
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
-from baton_cli.calls import connect
+from baton_cli.calls import no_answer
 from baton_cli.terminal import printable
 
 TIMEOUT_S = 10
 
 
 async def get_status(address: str) -> GetStatusResponse:
-    async with connect(address) as channel:
-        return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=TIMEOUT_S)
+    async with open_channel(address) as channel:
+        try:
+            return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            raise no_answer(address, error.code()) from error
 
 
 def show_status(address: str, *, as_json: bool) -> None:
