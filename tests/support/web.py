@@ -26,11 +26,14 @@ class Web(httpx2.Client):
         """A future of `ask`."""
         return self._threads.submit(self.ask, path, body, headers)
 
+    def dial(self):
+        return socket.create_connection(self._address, DEADLINE_S)
+
     def connect(self, path, body=b"", headers=None):
         """A socket on which the request has been sent. `headers` take the place of its Content-Length."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         lines = [f"{name}: {value}\r\n" for name, value in (headers or {"content-length": len(data)}).items()]
-        connection = socket.create_connection(self._address, DEADLINE_S)
+        connection = self.dial()
         connection.sendall(f"POST {path} HTTP/1.1\r\nhost: baton\r\n{''.join(lines)}\r\n".encode() + data)
         return connection
 

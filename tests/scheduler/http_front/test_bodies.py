@@ -70,9 +70,23 @@ def test_a_body_of_many_chunks_or_lines_arrives_whole(web, worker, size):
 
 def test_broken_framing_is_answered_once(web, caplog):
     with web.connect("/nowhere", b"zz\r\n", {"transfer-encoding": "chunked"}) as connection:
-        assert response_on(connection).status == 400
-    web.get("/status")  # by now the route has run
+        response = response_on(connection)
+        assert (response.status, json.load(response)["error"]["code"]) == (400, "invalid_request")
+    with web.connect("/nowhere", b"", {"transfer-encoding": "chunked"}) as connection:
+        with response_on(connection) as response:
+            assert json.load(response)["error"]["code"] == "unknown_route"
+        connection.sendall(b"zz\r\n")
+        assert connection.recv(1) == b""
+    web.get("/status")  # by now the routes have run
     assert "ERROR" not in [record.levelname for record in caplog.records]
+
+
+def test_each_body_may_have_only_so_many_chunks(web, monkeypatch):
+    monkeypatch.setattr("baton_scheduler.http_front.connection.MAX_CHUNKS", 3)
+    for _ in range(2):  # on one connection
+        assert "JSON object" in web.post(TEXT, content=iter([b"[", b"1", b"]"])).json()["error"]["message"]
+    with web.connect(TEXT, b"1\r\n \r\n" * 4, {"transfer-encoding": "chunked"}) as connection:
+        assert "more than 3 chunks" in json.load(response_on(connection))["error"]["message"]
 
 
 def test_a_compressed_body_is_refused_as_such(web):

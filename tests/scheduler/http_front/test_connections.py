@@ -106,6 +106,17 @@ def test_a_client_that_stops_reading_hurts_only_itself(web, worker, monkeypatch)
     assert b'"too_much_unread"' in cut.value.partial[-300:]
 
 
+def test_a_connection_without_a_request_is_closed_and_one_that_waits_for_its_reply_is_not(scheduler, monkeypatch):
+    monkeypatch.setattr("baton_scheduler.http_front.listener.KEEP_ALIVE_S", 0.5)
+    fleet = scheduler(placement="colocate")
+    worker = fleet.join("decode")
+    with Web(fleet.url) as web, web.connect(TEXT, HELLO) as waiting, web.dial() as silent, web.dial() as halting:
+        halting.sendall(b"POST /v1/comple")
+        assert silent.recv(1) == halting.recv(1) == b""
+        worker.answer([7])
+        assert response_on(waiting).status == 200
+
+
 def test_an_offer_to_upgrade_is_passed_over(web, worker):
     """Java's HTTP client makes it with every first request."""
     body = json.dumps(HELLO).encode()

@@ -9,13 +9,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from baton.rpc.endpoints import explaining_bind
+from baton_scheduler.http_front.connection import Connection
 
 BACKLOG = 4096
-LINES_PER_TURN = 1024
-BYTES_PER_TURN = 3 * LINES_PER_TURN  # the least chunk is two lines and six bytes
 KEEP_ALIVE_S = 120  # longer than clients and proxies keep an idle connection, so that none reuses one as it closes
 
 # What uvicorn says of things that are in order here: a failed stream is cut on purpose, and Java offers HTTP/2.
@@ -58,7 +56,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, stop: asyncio.Event, grace_s: int) -> None:
         config = uvicorn.Config(
             app,
-            http=_PacedProtocol,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -77,42 +75,6 @@ class HttpServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await self._stop.wait()
-
-
-class _PacedProtocol(H11Protocol):
-    """h11, as httptools bounds no header and loses the body of a request that offers an upgrade.
-
-    h11 is slow for each chunk, though: a body in chunks of one byte would hold the event loop for seconds. So data with
-    many lines is given to it over several turns, and no more is read meanwhile.
-    """
-
-    _waiting = b""
-
-    def data_received(self, data: bytes) -> None:
-        if not self._waiting and data.count(b"\n") <= LINES_PER_TURN:
-            super().data_received(data)
-            return
-        if not self._waiting:
-            self.loop.call_soon(self._take_a_turn)
-        self._waiting += data
-        self.transport.pause_reading()
-
-    def send_400_response(self, msg: str) -> None:
-        """For broken framing. A route that answered too would fail, and a traceback be logged."""
-        if self.cycle:
-            self.cycle.disconnected = True
-        super().send_400_response(msg)
-
-    def _take_a_turn(self) -> None:
-        data, self._waiting = self._waiting[:BYTES_PER_TURN], self._waiting[BYTES_PER_TURN:]
-        if not self.transport.is_closing():
-            super().data_received(data)
-        if self.transport.is_closing():
-            return
-        if self._waiting:
-            self.loop.call_soon(self._take_a_turn)
-        elif not self.flow.read_paused:
-            self.transport.resume_reading()
 
 
 def _is_news(record: logging.LogRecord) -> bool:
