@@ -58,7 +58,8 @@ def test_every_option_reaches_the_worker(web, worker, path, own):
 def test_null_and_harmless_options_change_nothing(web, worker, path, parameters):
     plain = gist(record_of(web, worker, path, {"seed": 1}))
     nulls = dict.fromkeys([*parameters.__annotations__, "top_k", "structured_outputs", "never_heard_of"])
-    harmless = {"user": "u", "store": False, "metadata": {"a": "b"}, "best_of": 1, "echo": False, "stop": []}
+    harmless = {"user": "u", "store": True, "metadata": {"a": "b"}, "best_of": 1, "echo": False, "stop": ""}
+    harmless |= {"prediction": {"type": "content", "content": "a guess"}}
     harmless |= {"response_format": {"type": "text"}, "stream_options": {"include_usage": True}, "logprobs": False}
     for fields in (nulls | PLAIN[path], harmless):
         assert gist(record_of(web, worker, path, fields | {"seed": 1})) == plain
@@ -95,6 +96,14 @@ def test_a_conversation_with_tools_is_translated_whole():
     ]
     expected = AskedChat(messages, [AskedTool("f", "d", {}, True)], NamedTool("f"), False, {"enable_thinking": None})
     assert translate_chat(body).prompts[0].asked.input.chat == expected
+
+
+def test_a_frameworks_notes_in_a_conversation_change_nothing():
+    def chat_with(notes):
+        call = {"id": "c", "function": {"name": "f"}} | notes
+        return translate_chat({"messages": [USER | notes, {"role": "assistant", "tool_calls": [call]} | notes]})
+
+    assert chat_with({"provider_specific_fields": {"refusal": None}, "images": [], "sent_at": 5}) == chat_with({})
 
 
 def with_schema(schema):
@@ -155,7 +164,10 @@ REFUSALS = [
     (TEXT, {"guided_regex": "a"}, "guided_regex", "use structured_outputs.regex"),
     (CHAT, {"min_tokens": 3}, "min_tokens", "supports only 0"),
     (CHAT, {"modalities": ["audio"]}, "modalities", '["text"]'),
-    (CHAT, {"functions": []}, "functions", "use tools"),
+    (CHAT, {"functions": [{}]}, "functions", "use tools"),
+    (CHAT, {"messages": [USER | {"function_call": {}}]}, "messages[0].function_call", "use tool_calls"),
+    (CHAT, {"messages": [USER | {"prefix": True}]}, "messages[0].prefix", "only false"),
+    (CHAT, {"messages": [USER | {"images": ["a"]}]}, "messages[0].images", "only []"),
     (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not an option"),
     (CHAT, {"tools": [{"custom": {}, "type": "custom"}]}, "tools[0].type", 'only "function"'),
     (CHAT, {"messages": [USER | {"content": [{"type": "image_url"}]}]}, "messages[0].content[0]", "only text"),

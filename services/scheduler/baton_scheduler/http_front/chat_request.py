@@ -1,5 +1,6 @@
 """The body of /v1/chat/completions."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -9,8 +10,6 @@ from baton_scheduler.errors import InvalidRequest
 from baton_scheduler.http_front.options import Call, Object, ObjectOrText, Options
 from baton_scheduler.http_front.wire import Items, Whole, WireObject, refusal, shown
 from baton_scheduler.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
-
-_CACHE_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})  # every prefix is cached anyway
 
 
 class OfFunction(WireObject):
@@ -34,7 +33,7 @@ class CalledFunction(WireObject):
 
 
 class ToolCall(OfFunction):
-    ignored = frozenset({"index"})
+    takes_notes = True
 
     id: str = ""
     function: CalledFunction
@@ -48,7 +47,7 @@ class Function(WireObject):
 
 
 class Tool(OfFunction):
-    ignored = _CACHE_HINTS
+    ignored = frozenset({"cache_control", "prompt_cache_breakpoint"})  # every prefix is cached anyway
 
     function: Function
 
@@ -69,7 +68,16 @@ def _joined(content: object) -> object:
 
 
 class Message(WireObject):
-    ignored = _CACHE_HINTS | {"annotations", "parsed"}  # of a reply that is sent back as it came
+    """Frameworks keep ids and much else in the messages that they send back, and OpenAI passes over them."""
+
+    takes_notes = True
+    neutral: ClassVar[Mapping[str, object]] = {
+        "audio": None,
+        "images": [],
+        "tools": [],
+        "prefix": False,
+        "partial": False,
+    }
     instead: ClassVar = {"function_call": "tool_calls"}
 
     role: str
@@ -112,6 +120,7 @@ class ChatRequest(Options):
         **Options.neutral,
         "modalities": ["text"],
         "verbosity": "medium",
+        "functions": [],
         "add_generation_prompt": True,
         "add_special_tokens": False,
         "continue_final_message": False,

@@ -43,7 +43,7 @@ def _object_or_text(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [] if value == "" else [value] if isinstance(value, str) else value
 
 
 def _bias_by_id(value: object) -> object:
@@ -94,13 +94,13 @@ class StructuredOutputs(WireObject):
 class Options(WireObject):
     ignored = frozenset(
         {
-            *("user", "safety_identifier", "metadata", "service_tier", "request_id"),
+            *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id"),
+            "prediction",  # a hint for speed
             *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         }
     )
     neutral: ClassVar[Mapping[str, object]] = {
         "echo": False,
-        "store": False,
         # vLLM's, which clients that were written for it send at their defaults.
         "use_beam_search": False,
         "length_penalty": 1,

@@ -41,6 +41,7 @@ class WireObject(BaseModel):
     ignored: ClassVar[frozenset[str]] = frozenset()  # keys that cannot change the answer
     neutral: ClassVar[Mapping[str, object]] = {}  # options that Baton lacks, and the value at which each does nothing
     instead: ClassVar[Mapping[str, str]] = {}  # options that Baton has under another name
+    takes_notes: ClassVar[bool] = False  # other keys are the caller's own notes
 
     @classmethod
     def read(cls, value: dict[str, Any]) -> Self:
@@ -60,11 +61,14 @@ class WireObject(BaseModel):
                 continue
             if key in fields:
                 kept[key] = value
-            elif key not in cls.neutral:
-                hint = f"use {cls.instead[key]}" if key in cls.instead else "leave it out"
-                raise refusal(f"is not an option that Baton has; {hint}", key)
-            elif value != cls.neutral[key]:
+            elif key in cls.neutral and value == cls.neutral[key]:
+                continue
+            elif key in cls.instead:
+                raise refusal(f"is not an option that Baton has; use {cls.instead[key]}", key)
+            elif key in cls.neutral:
                 raise refusal(f"is {shown(value)}, but Baton supports only {json.dumps(cls.neutral[key])}", key)
+            elif not cls.takes_notes:
+                raise refusal("is not an option that Baton has; leave it out", key)
         return kept
 
 
