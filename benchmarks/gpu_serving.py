@@ -34,10 +34,19 @@ def link() -> None:
                 raise RuntimeError("the wrong bytes arrived")
             median = statistics.median(times)
             print(f"  {count:4} blocks: {1e3 * median:6.2f} ms, {count * BLOCK_BYTES / median / 1e9:5.0f} GB/s")
-        source = there.contents()[:512]
-        print(
-            f"  a plain copy of 512: {source.nbytes / seconds_of(lambda: here.pool[:512].copy_(source)) / 1e9:.0f} GB/s"
-        )
+        print(f"  a plain copy of 512: {copy_rate(there.contents()[:512], here.pool[:512]) / 1e9:.0f} GB/s")
+
+
+def copy_rate(source: torch.Tensor, target: torch.Tensor) -> float:
+    if source.device == target.device:
+        return source.nbytes / seconds_of(lambda: target.copy_(source))
+    times = []  # a copy between GPUs cannot be captured
+    for _ in range(7):
+        start = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize(target.device)
+        times.append(time.perf_counter() - start)
+    return source.nbytes / statistics.median(times)
 
 
 async def streams(address: str, count: int, prompt_tokens: int, output_tokens: int) -> list[tuple[list[float], Route]]:

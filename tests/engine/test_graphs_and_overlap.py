@@ -98,6 +98,9 @@ class Ascending:
     def __init__(self, _):
         self.last = 0
 
+    def ready(self):
+        return True
+
     def mask(self):
         return np.packbits((np.arange(320) - self.last - 1) % 320 < 8, bitorder="little").view(np.int32)
 

@@ -42,6 +42,7 @@ def test_cached(outcome, alone):
     generation.tokens.clear()
     generation.submit(WATCHED)
     assert generation.finish().tokens["999", 0] == alone
+    assert generation.cached_tokens
 
 
 def test_preempted(outcome, alone):

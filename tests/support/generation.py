@@ -17,7 +17,7 @@ def random_record(number, prompt_tokens, max_tokens, *, vocab_size=300, **sampli
 class Generation:
     def __init__(self, runner, records, constraints=None):
         self.tokens = defaultdict(list)  # by (request id, choice)
-        self.preemptions = self.blocks_held = 0
+        self.preemptions = self.blocks_held = self.cached_tokens = 0
         self.loop = EngineLoop(runner, self._hear, constraints)
         self._records = {}
         for record in records:
@@ -41,6 +41,7 @@ class Generation:
         for emitted in news.tokens:
             self.tokens[emitted.attempt.request_id, emitted.choice].append(emitted.token)
         for event in news.events:
+            self.cached_tokens += getattr(event, "cached_tokens", 0)
             if isinstance(event, Returned):
                 assert event.preempted, event.reason
                 record, request_id = self._records[event.attempt], event.attempt.request_id

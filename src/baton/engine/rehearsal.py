@@ -38,6 +38,7 @@ def made_up_steps(runner: Runner, *, at_full_size: bool) -> Iterator[tuple[StepP
 
     yield plan(1, 1), [Draw(0, Sampling(), 0, 1)]
     yield plan(3, 2), hardest(2, edited=1)
+    yield plan(1, 1), [hardest(1, edited=1)[0]._replace(sampling=Sampling(), mask=None)]  # a penalty alone
     if at_full_size:
         largest = plan(limits.max_num_batched_tokens, limits.max_num_seqs)
         yield largest, hardest(limits.max_draws, edited=min(vocab_size, limits.max_model_len))

@@ -56,8 +56,10 @@ class PoolBytes:
         def fenced() -> T:
             if self._stream is None:
                 return copy()
-            with torch.cuda.stream(self._stream):
-                result = copy()
+            # For good: `torch.cuda.stream` would switch back to GPU 0, and make a context there.
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+            result = copy()
             self._stream.synchronize()
             return result
 

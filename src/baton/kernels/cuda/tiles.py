@@ -47,7 +47,7 @@ def exact_tile(head_bytes: int) -> AttentionTile:
 
 def split_goal(gpu: Gpu, kv_heads: int) -> int:
     """Into how many parts, over all sequences, a decode step's contexts are cut so that they fill the GPU."""
-    return max(2 * gpu.processors // kv_heads, 1)
+    return min(max(2 * gpu.processors // kv_heads, 1), 128)  # merging more would not fit in registers
 
 
 def matmul_tile(gpu: Gpu, rows: int, columns: int, element_bytes: int) -> MatmulTile:
