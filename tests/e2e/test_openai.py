@@ -147,15 +147,14 @@ def test_a_tool_round_trip(real, real_chats, method):
     fields = chat(
         real, "What is the temperature in Paris?", tools=[openai.pydantic_function_tool(Weather)], temperature=0
     )
-    [choice] = real_chats(method, fields | {"tool_choice": "required", "parallel_tool_calls": False}).choices
+    [choice] = real_chats(method, fields | {"tool_choice": "required", "max_tokens": 80}).choices
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "Weather")
     assert call.function.parsed_arguments == Weather(city="Paris")
 
     result = {"role": "tool", "tool_call_id": call.id, "content": json.dumps({"temperature": "23 degrees"})}
     fields["messages"] += [choice.message, result]
-    # So small a model would repeat its call. The number can come only from the result.
-    sentence = {"structured_outputs": {"regex": "The temperature in Paris is [0-9]{2} degrees"}}
-    [choice] = real_chats("create", fields | {"tool_choice": "none", "extra_body": sentence}).choices
-    assert choice.message.content == "The temperature in Paris is 23 degrees"
+    [choice] = real_chats("create", fields | {"tool_choice": "none", "max_tokens": 24}).choices
+    assert "23" in choice.message.content  # the number can come only from the result
+    assert "<tool_call>" not in choice.message.content
     assert not choice.message.tool_calls

@@ -41,6 +41,7 @@ PARAMETERS = {"get": SCHEMAS[0], "get_all": closed(), "walk": SCHEMAS[6]}
 TOOLS = [AskedTool(name, f"Does {name}.", schema if name != "get_all" else None) for name, schema in PARAMETERS.items()]
 STRICT = [replace(tool, strict=True) for tool in TOOLS]
 QUESTION = AskedMessage("user", "hello")
+BYTES = index_tokens([bytes([byte]) for byte in range(256)] + [b""] * 256, [256])
 
 
 def ask(messages=(QUESTION,), tools=TOOLS, answer=None, **chat):
@@ -119,6 +120,11 @@ def test_tool_choice_none_bars_the_token_that_opens_a_call(model_of, family):
         return dict(validate(asked, model, None).sampling.logit_bias)
 
     assert (biases("auto"), biases("none")) == ({7: 1}, {7: 1, opener: -100})
+
+
+def test_a_model_without_tool_training_sees_the_tags_of_a_call_only_if_it_may_call(model_of):
+    prompts = [prompt_of(model_of("toolless"), ask(round_trip(), tool_choice=mode)) for mode in ("auto", "none")]
+    assert [prompt.count("<tool_call>") for prompt in prompts] == [3, 0]
 
 
 def test_a_developer_is_the_system(model_of):
@@ -246,12 +252,23 @@ def test_the_most_tools_that_are_allowed_can_be_required(model_of, family):
     assert all(calls and not text for _, text, calls in random_turns(model, asked, 3))
 
 
+def test_a_blank_line_after_a_required_call_ends_the_turn_and_forces_no_other_call(model_of):
+    grammar = validate(ask(tool_choice="required"), model_of("toolless"), None).grammar
+    call = '<tool_call>\n{"name": "get_all", "arguments": {}}\n</tool_call>'
+
+    def may_end(text):
+        matcher = compile_grammar(BYTES, grammar.text)
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    endings = ["", "\n", "\n\n", f"\n{call}", f"\n{call}\n\n", "\n\n\n", f"\n\n{call}", "\n\nSo"]
+    assert [ending for ending in endings if may_end(call + ending)] == endings[:5]
+
+
 def test_beside_a_strict_tool_the_others_take_any_object(model_of):
     model = model_of("llama")
     grammar = validate(ask(tools=[STRICT[0], TOOLS[2]]), model, None).grammar
-    tokens = index_tokens([bytes([byte]) for byte in range(256)] + [b""] * 256, [256])
     calls = [f'{{"name": "{name}", "parameters": {{"odd": 1}}}}'.encode() for name in ("get", "walk")]
-    assert [compile_grammar(tokens, grammar.text).consume_tokens(list(call)) for call in calls] == [False, True]
+    assert [compile_grammar(BYTES, grammar.text).consume_tokens(list(call)) for call in calls] == [False, True]
 
 
 @pytest.mark.parametrize(

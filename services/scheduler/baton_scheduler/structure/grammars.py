@@ -57,8 +57,10 @@ class _Writer:
             return f"{opener}? {rest}" if PYTHON_TAG in self._marker_ids else rest
         if dialect is Dialect.MISTRAL_LIST or not use.parallel:
             return f"{opener} {rest}"
-        between = r'"\n"' if dialect is Dialect.HERMES else ""
-        return f"{opener} {rest} ({between} {opener} {rest})*"
+        if dialect is Dialect.MISTRAL_NAMED:
+            return f"({opener} {rest})+"
+        # A model that begins a new paragraph has finished calling. Were that barred, it would be forced to call again.
+        return rf'{opener} {rest} ("\n" {opener} {rest})* ("\n" "\n"?)?'
 
     def text_and_calls(self, use: ToolUse, dialect: Dialect) -> str:
         rest = self._after_opener(use, dialect)

@@ -123,7 +123,7 @@ def _in_plain_turns(conversation: Conversation) -> list[Message]:
             results = (f"The function returned: {message['content']}" for message in group)
             messages.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
         else:
-            messages += map(_with_calls_as_text, group)
+            messages += (_with_calls_as_text(message, tagged=bool(conversation.tools)) for message in group)
     if conversation.tools:
         first, guide = messages[0], _tool_guide(conversation.tools)
         parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
@@ -142,8 +142,12 @@ def _tool_guide(tools: list[dict[str, Any]]) -> str:
     )
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [_call_text(_json(call["function"])) for call in message.get("tool_calls", ())]
+def _with_calls_as_text(message: Message, *, tagged: bool) -> Message:
+    """The model tends to copy the tags, so it sees them only if it may call."""
+    calls = [
+        _call_text(_json(call)) if tagged else f"Let me call {call['name']} with {_json(call['arguments'])}."
+        for call in (entry["function"] for entry in message.get("tool_calls", ()))
+    ]
     plain = {key: value for key, value in message.items() if key != "tool_calls"}
     return plain | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
