@@ -79,6 +79,7 @@ BAD_SCHEMAS = [
     ({"$ref": "#"}, "no token"),
     (json.dumps(union(pet("cat"), pet("cat", name={}))), "oneOf"),
     (json.dumps(union(pet("cat"), closed(kind={"enum": ["dog", "cat"]}))), "exclude each other"),
+    (json.dumps(union(pet("cat"), pet("dog", chases={"$ref": "#"}) | {"required": []})), "tag is not in required"),
     ({"propertyNames": {"maxLength": 2}}, "'propertyNames'"),
     ({"type": "object", "properties": {f"p{i}": {} for i in range(600)}}, "too many ways"),
     (chain(12_000), "too deep to compile"),

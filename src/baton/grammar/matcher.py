@@ -54,6 +54,8 @@ def _raise_if_failed(matcher: LLMatcher) -> None:
         raise GrammarError("too many ways lead on from one place, as in an object with over 500 optional properties")
     if "oneOf constraints are not supported" in error:
         raise GrammarError("the options of a oneOf cannot be shown to exclude each other; use anyOf")
+    if "circular references with sibling keys" in error:
+        raise GrammarError("a recursive $ref has other keywords beside it, or its union's tag is not in required")
     # Positions and numbered lines refer to the grammar that Baton wrote, which the caller never sees.
     lines = [line.strip() for line in error.splitlines() if not line.startswith(("<non-verbose", "   ", "\t"))]
     cause = " ".join(line for line in lines if not line.split(" | ")[0].isdigit())
