@@ -89,8 +89,9 @@ def test_ctrl_c_fails_open_streams_and_stops_cleanly(model):
 
 def test_sigkill_leaves_nothing_behind_not_even_a_frozen_worker(model):
     with Cluster(model, *SMALL, *ONE_WORKER) as baton:
+        baton.generate(prompt="Hello", response_format={"regex": "a"})  # starts a process that tries grammars
         children = baton.up.children()
-        assert len(children) == 2
+        assert len(children) == 3
         next(child for child in children if "decode" in child.cmdline()).suspend()
         baton.up.stop(signal.SIGKILL)
         try:
