@@ -4,6 +4,7 @@ import re
 
 from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS
 from baton_scheduler import errors, limits
+from baton_scheduler.grpc_parsing import MAX_FIELDS
 from baton_scheduler.reply import MAX_UNREAD
 from tests.support.programs import ROOT
 
@@ -11,6 +12,7 @@ PAGE = (ROOT / "docs/api.md").read_text()
 # How a row of the table begins, and the constants whose values it gives.
 ROWS = {
     "A request's size": ["MAX_REQUEST_BYTES"],
+    "Protobuf fields": ["MAX_FIELDS"],
     "Characters of input": ["MAX_CHARS_PER_TOKEN", "MIN_CHAR_LIMIT"],
     "`n`": ["MAX_CHOICES"],
     "`logprobs`": ["MAX_TOP_LOGPROBS"],
@@ -37,6 +39,7 @@ def test_the_table_of_limits_has_every_limit_at_its_value():
             documented[name] = float(figure.replace(",", "")) * (2**20 if mebibytes else 1)
     enforced = {name: value for name, value in vars(limits).items() if name.isupper()}
     enforced |= {"MAX_CHOICES": MAX_CHOICES, "MAX_TOP_LOGPROBS": MAX_TOP_LOGPROBS, "MAX_UNREAD": MAX_UNREAD}
+    enforced["MAX_FIELDS"] = MAX_FIELDS
     assert documented == enforced
 
 

@@ -44,6 +44,11 @@ def test_the_manuals_python(split, page, shown):
     assert shown in run(sys.executable, "-c", "\n".join(snippets(page, "python", split.address))).stdout
 
 
+def test_the_openai_pages_python(real):
+    [code] = snippets("openai.md", "python", real.address)
+    assert "'transport': 'nixl'" in run(sys.executable, "-c", code.replace("http://127.0.0.1:8000", real.url)).stdout
+
+
 @pytest.mark.interop
 def test_the_grpcurl_example_and_the_manuals_command(split):
     require("grpcurl")

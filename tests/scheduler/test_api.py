@@ -136,7 +136,7 @@ def test_a_refusal_has_details_and_ids(fleet, worker, method):
     call = getattr(fleet, method)(sampling={"top_p": 1.5})
     error = call.exception()
     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
-    assert error.details() == "sampling.top_p is 1.5, but must be above 0 and at most 1"
+    assert error.details() == "sampling.top_p is 1.5, but must be from 0 to 1"
     assert detail(error, error_details_pb2.BadRequest).field_violations[0].field == "sampling.top_p"
     trailers = dict(error.trailing_metadata())
     ids = {"request_id": trailers["x-baton-request-id"], "trace_id": trailers["x-baton-trace-id"]}

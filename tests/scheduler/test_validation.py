@@ -34,7 +34,6 @@ def load(folder, load_format="safetensors", **settings):
 
 REFUSALS = [
     *(({name: value}, f"sampling.{name}") for name in FLOATS for value in (nan, inf, -inf, -3.0, 101.0)),
-    ({"top_p": 0.0}, "sampling.top_p"),
     ({"top_k": -2}, "sampling.top_k"),
     ({"repetition_penalty": 0.0}, "sampling.repetition_penalty"),
     ({"seed": -1}, "sampling.seed"),
@@ -92,7 +91,7 @@ def test_tokenize_counts_a_prompt_that_is_too_long_to_continue(pieces_model):
 
 
 def test_extreme_options_become_ones_that_a_kernel_can_hold(pieces_model):
-    sampling = validate(ask(temperature=1e-40, top_p=1e-300, top_k=2**31, seed=2**64 - 1), pieces_model, None).sampling
+    sampling = validate(ask(temperature=1e-40, top_p=0, top_k=2**31, seed=2**64 - 1), pieces_model, None).sampling
     assert sampling == Sampling(temperature=0.0, top_p=1e-9, top_k=0, seed=2**64 - 1)
 
 

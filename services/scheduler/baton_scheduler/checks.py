@@ -38,6 +38,7 @@ class Allowance:
     field: str
     most_chars: int
     why: str = "are allowed"
+    refusal: type[InvalidRequest] = InvalidRequest  # of too many characters
     chars: int = 0
     values: int = 0
 
@@ -45,7 +46,7 @@ class Allowance:
         self.chars += chars
         if self.chars > self.most_chars:
             problem = f"has {self.chars} characters or more, but at most {self.most_chars} {self.why}"
-            raise InvalidRequest(self.field, problem)
+            raise self.refusal(self.field, problem)
 
     def text(self, name: str, text: str) -> str:
         self.spend(len(text))

@@ -6,9 +6,9 @@ All of this runs on the event loop, and nothing here waits between an event and 
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import asynccontextmanager
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from baton.core.hashing import block_hashes
@@ -30,6 +30,15 @@ MAX_PREPARING = 8192  # requests that wait to be tokenised, or for their grammar
 
 Send = Callable[[fleet_pb2.Order], None]
 T = TypeVar("T")
+
+
+class Prepared(NamedTuple):
+    """A valid request that is not yet in the queue."""
+
+    request: ValidRequest
+    arrival: int
+    block_size: int
+    block_hashes: list[bytes]
 
 
 class _Live(NamedTuple):
@@ -68,21 +77,26 @@ class Coordinator:
     async def tokenize(self, asked: AskedInput) -> list[int]:
         return await self._off_loop(self._text_threads, lambda: list(tokenize(asked, self.model)))
 
-    @asynccontextmanager
-    async def generate(self, asked: Asked, journal: Journal) -> AsyncIterator[Reply]:
-        """Admits a request, or refuses it on entry. Leaving the block stops whatever work is left."""
+    async def prepare(self, asked: Asked) -> Prepared:
         arrival = next(self._arrivals)
         self.dispatcher.check_queue()
         largest = self.dispatcher.largest
         block_size = largest.link.block_size if largest else 0
 
-        def prepare() -> tuple[ValidRequest, list[bytes]]:
+        def read() -> tuple[ValidRequest, list[bytes]]:
             request = validate(asked, self.model, largest.capacity if largest else None)
             return request, block_hashes(request.prompt_ids, block_size, b"") if block_size else []
 
-        request, hashes = await self._off_loop(self._text_threads, prepare)
+        request, hashes = await self._off_loop(self._text_threads, read)
         if (grammar := request.grammar) and not self._closed and not self._trials.has_passed(grammar):
             await self._off_loop(self._trials.threads, lambda: self._trials.check(grammar))
+        return Prepared(request, arrival, block_size, hashes)
+
+    @contextmanager
+    def admit(self, prepared: Prepared, journal: Journal) -> Iterator[Reply]:
+        """Queues a request, or refuses it on entry. Leaving the block stops whatever work is left."""
+        request, arrival, block_size, hashes = prepared
+        grammar = request.grammar
         if self._closed:
             raise ShuttingDown("the scheduler is shutting down")
         record = Record(

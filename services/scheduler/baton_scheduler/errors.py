@@ -16,6 +16,12 @@ class InvalidRequest(RequestError):
         self.problem = problem
 
 
+class ContextExceeded(InvalidRequest):
+    """A shorter prompt may do."""
+
+    reason = "CONTEXT_LENGTH_EXCEEDED"  # OpenAI's code for it
+
+
 class UnknownModel(RequestError):
     reason = "UNKNOWN_MODEL"
 

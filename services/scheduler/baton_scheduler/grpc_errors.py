@@ -13,6 +13,7 @@ MAX_MESSAGE_BYTES = 1000
 
 _CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.ContextExceeded: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnknownModel: grpc.StatusCode.NOT_FOUND,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.TooMuchUnread: grpc.StatusCode.RESOURCE_EXHAUSTED,

@@ -84,7 +84,8 @@ class InferenceService:
         try:
             with journal:
                 request = await self._parse(pb.GenerateRequest, data)
-                async with self._coordinator.generate(asked(request), journal) as reply:
+                prepared = await self._coordinator.prepare(asked(request))
+                with self._coordinator.admit(prepared, journal) as reply:
                     first = (
                         ("x-baton-request-id", journal.request_id),
                         ("x-baton-trace-id", journal.route.trace_id),

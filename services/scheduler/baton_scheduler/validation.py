@@ -12,7 +12,7 @@ from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
 from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedSampling
 from baton_scheduler.chat_validation import ToolUse, check_chat
 from baton_scheduler.checks import Allowance, check_count, check_unicode, within
-from baton_scheduler.errors import InvalidRequest, UnknownModel
+from baton_scheduler.errors import ContextExceeded, InvalidRequest, UnknownModel
 from baton_scheduler.limits import MAX_CHARS_PER_TOKEN, MAX_LISTED_TOKENS, MAX_STOP_CHARS, MAX_STOPS, MIN_CHAR_LIMIT
 from baton_scheduler.structure.formats import Format, check_format
 from baton_scheduler.structure.grammars import Grammar, write_grammar
@@ -91,9 +91,9 @@ def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidReq
     if capacity is not None and capacity < context:
         context, bound = capacity, "the largest worker (see its --kv-cache-tokens and --max-model-len)"
     if len(ids) >= context:
-        raise InvalidRequest(name, f"has {len(ids)} tokens, but {bound} holds {context}, the output included")
+        raise ContextExceeded(name, f"has {len(ids)} tokens, but {bound} holds {context}, the output included")
     if len(ids) > model.max_input_tokens:
-        raise InvalidRequest(name, f"has {len(ids)} tokens, but --max-input-tokens allows {model.max_input_tokens}")
+        raise ContextExceeded(name, f"has {len(ids)} tokens, but --max-input-tokens allows {model.max_input_tokens}")
     prompt_ids = _check_ids(name, ids, model.vocab_size)
     max_tokens = _check_max_tokens(asked.max_tokens, model, context - len(ids), f"{bound}, which holds {context}")
     form, grammar = _check_structure(answer, prompt, asked, model)
@@ -113,8 +113,6 @@ def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Samplin
         return within(f"sampling.{name}", getattr(asked, name), low, high, default=getattr(defaults, name))
 
     temperature = option("temperature", 0, 100)
-    if asked.top_p is not None and not 0 < asked.top_p <= 1:
-        raise InvalidRequest("sampling.top_p", f"is {asked.top_p}, but must be above 0 and at most 1")
     top_k = defaults.top_k if asked.top_k is None else asked.top_k
     if top_k < -1:
         raise InvalidRequest("sampling.top_k", f"is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
@@ -165,7 +163,8 @@ def _reader_of(name: str, model: ServedModel) -> tuple[PromptEncoder, Allowance]
     if model.encoder is None:
         raise InvalidRequest(name, "needs a tokenizer, and this model has no tokenizer files; send token_ids")
     limit = max(MAX_CHARS_PER_TOKEN * model.max_model_len, MIN_CHAR_LIMIT)
-    return model.encoder, Allowance(name, limit, f"are read for a context of {model.max_model_len} tokens")
+    why = f"are read for a context of {model.max_model_len} tokens"
+    return model.encoder, Allowance(name, limit, why, ContextExceeded)
 
 
 def _check_structure(
@@ -201,7 +200,7 @@ def _check_max_tokens(asked: int | None, model: ServedModel, room: int, bound: s
     if model.max_output_tokens is not None and asked > model.max_output_tokens:
         raise InvalidRequest("max_tokens", f"is {asked}, but --max-output-tokens allows {model.max_output_tokens}")
     if asked > room:
-        raise InvalidRequest("max_tokens", f"is {asked}, but this prompt leaves room for {room} in {bound}")
+        raise ContextExceeded("max_tokens", f"is {asked}, but this prompt leaves room for {room} in {bound}")
     return asked
 
 

@@ -48,9 +48,17 @@ def test_a_full_queue_says_when_to_try_again_and_a_client_that_leaves_frees_its_
         wait_until(lambda: web.get("/status").json()["queued"] == 0)
 
 
-def test_a_bad_prompt_in_a_list_stops_those_before_it(web, worker):
-    assert web.ask(TEXT, {"prompt": [[1], [10**6]]}).status_code == 400
-    assert worker.order("decode").record.attempt == worker.order("cancel").attempt
+def test_no_prompt_of_a_list_is_started_unless_all_are_valid_and_may_wait(scheduler):
+    fleet = scheduler(placement="colocate", max_queued_requests=2)
+    worker = fleet.join("decode", max_num_seqs=1)
+    with Web(fleet.url) as web, capture_logs() as logs:
+        assert web.ask(TEXT, {"prompt": [[1], [10**6]]}).json()["error"]["param"] == "prompt[1]"
+        assert "--max-queued-requests allows 2" in web.ask(TEXT, {"prompt": [[1]] * 3}).json()["error"]["message"]
+        with web.connect(TEXT, {"prompt": [[2], [3]]}):
+            assert worker.order("decode").record.prompt_ids == [2]
+            wait_until(lambda: web.get("/status").json()["queued"] == 1)
+            assert web.ask(TEXT, {"prompt": [[4], [5]]}).status_code == 429
+    assert [line["prompt_tokens"] for line in logs if line.get("outcome") == "overloaded"] == [0]
 
 
 def test_a_failed_stream_ends_with_an_error_and_a_cut(web, worker):

@@ -207,6 +207,13 @@ def test_a_refusal_names_the_parameter_and_comes_before_any_stream(web, worker, 
     assert response.headers["x-baton-trace-id"]
 
 
+@pytest.mark.parametrize("fields", [{"prompt": [1] * 4096}, {"prompt": ["a", "a" * 2**18]}, {"max_tokens": 4096}])
+def test_a_prompt_that_does_not_fit_is_refused_as_callers_expect(web, fields):
+    response = web.ask(TEXT, PLAIN[TEXT] | fields)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert "prompt is too long" in response.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("method", "path", "status", "code", "param"),
     [

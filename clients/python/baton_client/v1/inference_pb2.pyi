@@ -496,7 +496,7 @@ class Sampling(_message.Message):
     temperature: _builtins.float
     """0 always takes the likeliest token."""
     top_p: _builtins.float
-    """Keep the likeliest tokens that together have this probability; in (0, 1]."""
+    """Keep the likeliest tokens that together have this probability; in [0, 1]. The likeliest always stays."""
     top_k: _builtins.int
     """Keep this many likeliest tokens; 0 and -1 keep all."""
     min_p: _builtins.float

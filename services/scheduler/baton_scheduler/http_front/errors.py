@@ -29,6 +29,7 @@ class WrongMethod(errors.RequestError):
 
 _STATUSES: dict[type[errors.RequestError], int] = {
     errors.InvalidRequest: 400,
+    errors.ContextExceeded: 400,
     errors.UnknownModel: 404,
     UnknownRoute: 404,
     WrongMethod: 405,
@@ -52,14 +53,18 @@ def error_response(error: errors.RequestError, headers: Mapping[str, str] | None
 
 def error_json(error: errors.RequestError) -> bytes:
     status = _status(error)
+    message = str(error)[:MAX_MESSAGE_CHARS].encode(errors="replace").decode()
     details: dict[str, str | None] = {
-        "message": str(error)[:MAX_MESSAGE_CHARS].encode(errors="replace").decode(),
+        "message": message,
         "type": "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error",
         "param": None,
         "code": error.reason.lower(),
     }
     if isinstance(error, errors.InvalidRequest):
         details["param"] = error.field
+    if isinstance(error, errors.ContextExceeded):
+        # Callers then trim the prompt or take another model. LangChain and LiteLLM know the case by these words.
+        details["message"] = f"{message} (the prompt is too long for this request)"
     elif isinstance(error, errors.UnknownModel):
         details |= {"param": "model", "code": "model_not_found"}
     return json.dumps({"error": details}).encode()

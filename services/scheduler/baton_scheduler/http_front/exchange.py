@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import structlog
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from baton_scheduler.coordinator import Coordinator
+from baton_scheduler.coordinator import Coordinator, Prepared
 from baton_scheduler.errors import InvalidRequest, RequestError
 from baton_scheduler.http_front.answers import Answer, StreamedAnswer, WholeAnswer
 from baton_scheduler.http_front.body import BodyReader
@@ -72,16 +72,15 @@ class Exchange:
     async def _generate(self, call: Call) -> Answer:
         """Every prompt is admitted before anything is sent, and the failure of one stops the rest."""
         endpoint = self._endpoint
-        async with AsyncExitStack() as stack:
+        prepared = await self._prepare(call.prompts)
+        with ExitStack() as stack:
             journals: list[Journal] = []
             replies = []
-            for prompt in call.prompts:
-                journal = self._further_journal(stack) if journals else self._journal
-                with _in_the_callers_terms(prompt):
-                    replies.append(
-                        await stack.enter_async_context(endpoint.coordinator.generate(prompt.asked, journal))
-                    )
-                journals.append(journal)
+            for each in prepared:
+                if journals:
+                    await asyncio.sleep(0)  # a long list must not stall the streams beside it
+                journals.append(self._further_journal(stack) if journals else self._journal)
+                replies.append(stack.enter_context(endpoint.coordinator.admit(each, journals[-1])))
             self._headers["x-baton-seed"] = str(self._journal.route.seed)
             form = StreamedAnswer if call.stream else WholeAnswer
             self._answer = answer = form(call, endpoint.kind, endpoint.coordinator.model, journals, self._send)
@@ -89,7 +88,20 @@ class Exchange:
             await _all_or_none([_relay(call, index, reply, answer) for index, reply in enumerate(replies)])
         return answer
 
-    def _further_journal(self, stack: AsyncExitStack) -> Journal:
+    async def _prepare(self, prompts: Sequence[Prompt]) -> list[Prepared]:
+        """Finds what is wrong with any prompt, and whether all may wait, before work begins on one."""
+        coordinator = self._endpoint.coordinator
+        if len(prompts) > (most := coordinator.dispatcher.max_queued):
+            raise InvalidRequest("prompt", f"has {len(prompts)} prompts, but --max-queued-requests allows {most}")
+        coordinator.dispatcher.check_queue(len(prompts))
+        prepared = []
+        for prompt in prompts:
+            with _in_the_callers_terms(prompt):
+                prepared.append(await coordinator.prepare(prompt.asked))
+        coordinator.dispatcher.check_queue(len(prompts))  # others may have come meanwhile
+        return prepared
+
+    def _further_journal(self, stack: ExitStack) -> Journal:
         """Each prompt of a list is a request of its own, in the trace of the first and under its label."""
         journal = Journal(
             self._operation, {**self._journal.trace_context, "x-request-id": self._headers["x-request-id"]}

@@ -23,7 +23,7 @@ class Prompt:
         head = field.partition("[")[0]
         if head in self.parameters:
             field = self.parameters[head] + field.removeprefix(head)
-        return InvalidRequest(re.sub(r"^(chat|sampling)\.", "", field), error.problem)
+        return type(error)(re.sub(r"^(chat|sampling)\.", "", field), error.problem)
 
 
 @dataclass(frozen=True)

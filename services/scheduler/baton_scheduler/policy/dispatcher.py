@@ -49,8 +49,8 @@ class Dispatcher:
     def __init__(self, *, split: bool, max_queued: int) -> None:
         self.workers: list[Worker] = []
         self.usable: list[Worker] = []  # for new requests
+        self.max_queued = max_queued
         self._split = split
-        self._max_queued = max_queued
         self._requests: dict[str, Progress] = {}
         self._queue: list[tuple[Rank, str]] = []  # sorted; the requests that have waiting choices
         self._next = Decision([], [], [], [])
@@ -67,9 +67,11 @@ class Dispatcher:
 
     # From clients.
 
-    def check_queue(self) -> None:
-        if self.queued >= self._max_queued:
-            raise Overloaded(f"{self.queued} requests are waiting, which is --max-queued-requests; try again later")
+    def check_queue(self, count: int = 1) -> None:
+        """Raises Overloaded unless so many more requests may wait."""
+        if self.queued + count > self.max_queued:
+            state = f"{self.queued} requests are waiting, and --max-queued-requests is {self.max_queued}"
+            raise Overloaded(f"{state}; try again later")
 
     def submit(self, record: Record, block_size: int) -> None:
         """`block_size` is that of the record's hashes."""
