@@ -5,6 +5,8 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
+_DRAIN_TIMEOUT = "After SIGTERM, the seconds for which running requests may go on."
+
 
 def setting(default: T, help: str, **limits: Any) -> T:
     """A field whose flag is its name with dashes. `limits` are `min`, `max` and `is_address`."""
@@ -77,6 +79,7 @@ class WorkerSettings:
     kv_lease_ms: int = setting(
         20_000, "How long a hand-off outlasts the other worker's silence. Give all workers the same.", min=100
     )
+    drain_timeout: float = setting(30.0, _DRAIN_TIMEOUT, min=0)
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,11 @@ class SchedulerSettings:
     max_input_tokens: int | None = setting(None, "The longest prompt. Unset: whatever fits --max-model-len.", min=1)
     max_output_tokens: int | None = setting(None, "The highest `max_tokens` that a request may ask for.", min=1)
     max_queued_requests: int = setting(4096, "The most requests that wait in the scheduler; more are refused.", min=1)
+    drain_timeout: float = setting(30.0, _DRAIN_TIMEOUT, min=0)
+    record_trace: str | None = setting(
+        None,
+        "A file to which each request's time and lengths are written, without its text, for `baton bench --trace`.",
+    )
 
 
 @dataclass(frozen=True)

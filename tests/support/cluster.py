@@ -20,8 +20,8 @@ from pathlib import Path
 import grpc
 import psutil
 
-from baton.rpc.stubs.fleet_pb2 import GetStatusRequest
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
+from baton.rpc.stubs.status_pb2 import GetStatusRequest
 from baton_client.v1.inference_pb2 import GenerateRequest
 from baton_client.v1.inference_pb2_grpc import InferenceServiceStub
 

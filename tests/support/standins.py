@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import grpc
 
 from baton.rpc.protocol import PROTOCOL
-from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, record_pb2
+from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, record_pb2, status_pb2
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_client.v1 import inference_pb2, inference_pb2_grpc
 from baton_scheduler.server import serve
@@ -111,7 +111,9 @@ class Fleet:
         return self._workers[-1]
 
     def status(self):
-        return fleet_pb2_grpc.FleetServiceStub(self.channel).GetStatus(fleet_pb2.GetStatusRequest(), timeout=DEADLINE_S)
+        return fleet_pb2_grpc.FleetServiceStub(self.channel).GetStatus(
+            status_pb2.GetStatusRequest(), timeout=DEADLINE_S
+        )
 
     def generate(self, *, metadata=None, timeout=DEADLINE_S, **fields):
         """A future of the whole reply."""

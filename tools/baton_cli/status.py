@@ -6,8 +6,8 @@ import grpc
 from google.protobuf.json_format import MessageToJson
 
 from baton.rpc.endpoints import open_channel
-from baton.rpc.stubs.fleet_pb2 import GetStatusRequest, GetStatusResponse
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
+from baton.rpc.stubs.status_pb2 import GetStatusRequest, GetStatusResponse
 from baton_cli.calls import no_answer
 from baton_cli.terminal import printable
 

@@ -8,7 +8,7 @@ import grpc
 import structlog
 
 from baton.rpc.protocol import PROTOCOL
-from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc
+from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, status_pb2
 from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.policy.workers import Link, Worker, mismatch
 
@@ -100,16 +100,16 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         model = self._coordinator.model
         return fleet_pb2.GetVocabularyResponse(tokens=model.vocabulary, end_token_ids=sorted(model.end_token_ids))
 
-    async def GetStatus(self, request: fleet_pb2.GetStatusRequest, context: object) -> fleet_pb2.GetStatusResponse:
+    async def GetStatus(self, request: status_pb2.GetStatusRequest, context: object) -> status_pb2.GetStatusResponse:
         dispatcher = self._coordinator.dispatcher
         usable = set(dispatcher.usable)
-        return fleet_pb2.GetStatusResponse(
+        return status_pb2.GetStatusResponse(
             model=self._coordinator.model.name,
             placement=self._placement,
             serving=self._coordinator.serving,
             queued=dispatcher.queued,
             workers=[
-                fleet_pb2.WorkerStatus(
+                status_pb2.WorkerStatus(
                     id=worker.id,
                     role=worker.role,
                     state="ready" if worker in usable else "unpaired",

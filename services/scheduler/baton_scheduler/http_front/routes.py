@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from baton.rpc.stubs.fleet_pb2 import GetStatusRequest
+from baton.rpc.stubs.status_pb2 import GetStatusRequest
 from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.errors import NoWorker, UnknownModel
 from baton_scheduler.fleet_service import FleetService

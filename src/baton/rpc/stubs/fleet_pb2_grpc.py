@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from baton.rpc.stubs import fleet_pb2 as baton_dot_internal_dot_v1_dot_fleet__pb2
+from baton.rpc.stubs import status_pb2 as baton_dot_internal_dot_v1_dot_status__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -47,8 +48,8 @@ class FleetServiceStub:
                 _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/baton.internal.v1.FleetService/GetStatus',
-                request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusRequest.SerializeToString,
-                response_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusResponse.FromString,
+                request_serializer=baton_dot_internal_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=baton_dot_internal_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
 
 
@@ -93,8 +94,8 @@ def add_FleetServiceServicer_to_server(servicer, server):
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
-                    request_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusRequest.FromString,
-                    response_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusResponse.SerializeToString,
+                    request_deserializer=baton_dot_internal_dot_v1_dot_status__pb2.GetStatusRequest.FromString,
+                    response_serializer=baton_dot_internal_dot_v1_dot_status__pb2.GetStatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -177,8 +178,8 @@ class FleetService:
             request,
             target,
             '/baton.internal.v1.FleetService/GetStatus',
-            baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusRequest.SerializeToString,
-            baton_dot_internal_dot_v1_dot_fleet__pb2.GetStatusResponse.FromString,
+            baton_dot_internal_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
+            baton_dot_internal_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from baton.rpc.stubs import fleet_pb2 as _fleet_pb2
+from baton.rpc.stubs import status_pb2 as _status_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
 import abc as _abc_1
@@ -39,7 +40,7 @@ class FleetServiceStub:
     """
     GetVocabulary: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.GetVocabularyRequest, _fleet_pb2.GetVocabularyResponse]
     """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
-    GetStatus: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.GetStatusRequest, _fleet_pb2.GetStatusResponse]
+    GetStatus: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]
     """The queue and the workers, as `baton status` shows them."""
 
 @_typing.type_check_only
@@ -53,7 +54,7 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """
     GetVocabulary: _aio.UnaryUnaryMultiCallable[_fleet_pb2.GetVocabularyRequest, _fleet_pb2.GetVocabularyResponse]  # type: ignore[assignment]
     """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
-    GetStatus: _aio.UnaryUnaryMultiCallable[_fleet_pb2.GetStatusRequest, _fleet_pb2.GetStatusResponse]  # type: ignore[assignment]
+    GetStatus: _aio.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]  # type: ignore[assignment]
     """The queue and the workers, as `baton status` shows them."""
 
 class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -80,9 +81,9 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def GetStatus(
         self,
-        request: _fleet_pb2.GetStatusRequest,
+        request: _status_pb2.GetStatusRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_fleet_pb2.GetStatusResponse, _abc.Awaitable[_fleet_pb2.GetStatusResponse]]:
+    ) -> _typing.Union[_status_pb2.GetStatusResponse, _abc.Awaitable[_status_pb2.GetStatusResponse]]:
         """The queue and the workers, as `baton status` shows them."""
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,1 @@
+"""`baton bench` and `baton plan`: measures a server, and simulates one."""
