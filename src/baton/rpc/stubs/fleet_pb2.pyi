@@ -141,6 +141,9 @@ class Report(_message.Message):
     CACHED_HASHES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    LINKS_CHECKED_FIELD_NUMBER: _builtins.int
+    DEVICE_USE_FIELD_NUMBER: _builtins.int
     evicted_hashes: _builtins.bytes
     """Names of blocks that have left the prefix cache, and of those that have entered it, back to back."""
     cached_hashes: _builtins.bytes
@@ -156,6 +159,14 @@ class Report(_message.Message):
     def load(self) -> Global___Load: ...
     @_builtins.property
     def failed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failed]: ...
+    @_builtins.property
+    def steps(self) -> Global___Steps: ...
+    @_builtins.property
+    def links_checked(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkChecked]: ...
+    @_builtins.property
+    def device_use(self) -> Global___DeviceUse:
+        """About once a second, also from an idle worker."""
+
     def __init__(
         self,
         *,
@@ -167,14 +178,167 @@ class Report(_message.Message):
         cached_hashes: _builtins.bytes = ...,
         load: Global___Load | None = ...,
         failed: _abc.Iterable[Global___Failed] | None = ...,
+        steps: Global___Steps | None = ...,
+        links_checked: _abc.Iterable[Global___LinkChecked] | None = ...,
+        device_use: Global___DeviceUse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["device_use", b"device_use", "load", b"load", "steps", b"steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_hashes", b"cached_hashes", "evicted_hashes", b"evicted_hashes", "failed", b"failed", "handed_off", b"handed_off", "load", b"load", "prefilled", b"prefilled", "returned", b"returned", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_hashes", b"cached_hashes", "device_use", b"device_use", "evicted_hashes", b"evicted_hashes", "failed", b"failed", "handed_off", b"handed_off", "links_checked", b"links_checked", "load", b"load", "prefilled", b"prefilled", "returned", b"returned", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Steps(_message.Message):
+    """The steps that have ended since the last report, as columns of equal length."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    DURATION_MS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of prompts and of output together."""
+
+    @_builtins.property
+    def admitted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sequences that began to run here with this step, whether from a prompt or from a hand-off."""
+
+    @_builtins.property
+    def duration_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """From its launch to its end. Where steps overlap, from the end of the one before."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        admitted: _abc.Iterable[_builtins.int] | None = ...,
+        duration_ms: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "duration_ms", b"duration_ms", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Steps: _TypeAlias = Steps  # noqa: Y015
+
+@_typing.final
+class LinkChecked(_message.Message):
+    """The result of a `check_link` order, from the reader."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_BOOT_ID_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    GB_PER_S_FIELD_NUMBER: _builtins.int
+    REFERENCE_GB_PER_S_FIELD_NUMBER: _builtins.int
+    REFERENCE_FIELD_NUMBER: _builtins.int
+    SLOW_CAUSE_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    source_boot_id: _builtins.str
+    failure: _builtins.str
+    """Empty: the pattern arrived intact. Otherwise the pair must carry no traffic, and may be checked again later."""
+    gb_per_s: _builtins.float
+    reference_gb_per_s: _builtins.float
+    """What the link is held against. 0: nothing, and then it is never called slow."""
+    reference: _builtins.str
+    """For people: `a plain copy`, or what stands in for one."""
+    slow_cause: _builtins.str
+    """Empty unless the link is slow. A slow link still carries traffic."""
+    bytes: _builtins.int
+    """Of one timed read."""
+    def __init__(
+        self,
+        *,
+        source_boot_id: _builtins.str = ...,
+        failure: _builtins.str = ...,
+        gb_per_s: _builtins.float = ...,
+        reference_gb_per_s: _builtins.float = ...,
+        reference: _builtins.str = ...,
+        slow_cause: _builtins.str = ...,
+        bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "failure", b"failure", "gb_per_s", b"gb_per_s", "reference", b"reference", "reference_gb_per_s", b"reference_gb_per_s", "slow_cause", b"slow_cause", "source_boot_id", b"source_boot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LinkChecked: _TypeAlias = LinkChecked  # noqa: Y015
+
+@_typing.final
+class DeviceUse(_message.Message):
+    """How much of its device a worker's GPU, or a CPU worker's process, uses. What cannot be measured is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GPU_UUID_FIELD_NUMBER: _builtins.int
+    GPU_NAME_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    COMPUTE_USE_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_USE_FIELD_NUMBER: _builtins.int
+    POWER_WATTS_FIELD_NUMBER: _builtins.int
+    gpu_uuid: _builtins.str
+    """Empty on the CPU. Workers that share a GPU report the same one."""
+    gpu_name: _builtins.str
+    memory_used_bytes: _builtins.int
+    """Of the whole GPU. On the CPU: the process's resident memory, and the host's."""
+    memory_total_bytes: _builtins.int
+    memory_peak_bytes: _builtins.int
+    """The most that `memory_used_bytes` has been."""
+    compute_use: _builtins.float
+    """From 0 to 1: the share of time in which a kernel ran. On the CPU: the process's share of its threads' cores."""
+    bandwidth_use: _builtins.float
+    """From 0 to 1: the share of time in which the GPU's memory was read or written."""
+    power_watts: _builtins.float
+    def __init__(
+        self,
+        *,
+        gpu_uuid: _builtins.str = ...,
+        gpu_name: _builtins.str = ...,
+        memory_used_bytes: _builtins.int | None = ...,
+        memory_total_bytes: _builtins.int | None = ...,
+        memory_peak_bytes: _builtins.int | None = ...,
+        compute_use: _builtins.float | None = ...,
+        bandwidth_use: _builtins.float | None = ...,
+        power_watts: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_peak_bytes", b"_memory_peak_bytes", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "compute_use", b"compute_use", "memory_peak_bytes", b"memory_peak_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_peak_bytes", b"_memory_peak_bytes", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "compute_use", b"compute_use", "gpu_name", b"gpu_name", "gpu_uuid", b"gpu_uuid", "memory_peak_bytes", b"memory_peak_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "power_watts", b"power_watts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__bandwidth_use: _TypeAlias = _typing.Literal["bandwidth_use"]  # noqa: Y015
+    _WhichOneofArgType__bandwidth_use: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use"]  # noqa: Y015
+    _WhichOneofReturnType__compute_use: _TypeAlias = _typing.Literal["compute_use"]  # noqa: Y015
+    _WhichOneofArgType__compute_use: _TypeAlias = _typing.Literal["_compute_use", b"_compute_use"]  # noqa: Y015
+    _WhichOneofReturnType__memory_peak_bytes: _TypeAlias = _typing.Literal["memory_peak_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_peak_bytes: _TypeAlias = _typing.Literal["_memory_peak_bytes", b"_memory_peak_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__memory_total_bytes: _TypeAlias = _typing.Literal["memory_total_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_total_bytes: _TypeAlias = _typing.Literal["_memory_total_bytes", b"_memory_total_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used_bytes: _TypeAlias = _typing.Literal["memory_used_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_used_bytes: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
+    _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__bandwidth_use) -> _WhichOneofReturnType__bandwidth_use | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compute_use) -> _WhichOneofReturnType__compute_use | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_peak_bytes) -> _WhichOneofReturnType__memory_peak_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total_bytes) -> _WhichOneofReturnType__memory_total_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used_bytes) -> _WhichOneofReturnType__memory_used_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
+
+Global___DeviceUse: _TypeAlias = DeviceUse  # noqa: Y015
 
 @_typing.final
 class Prefilled(_message.Message):
@@ -308,18 +472,28 @@ class Load(_message.Message):
 
     RUNNING_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_HELD_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     kv_blocks_held: _builtins.int
     """Leaves out blocks that are merely cached."""
+    waiting: _builtins.int
+    """Sequences that wait here for blocks or a seat."""
+    draining: _builtins.bool
+    """It wants no new work, and stays so. The scheduler answers once with `no_more_work`. The worker ends its stream when
+    it has finished or its time is up, and what is left is placed again through no fault of the request's.
+    """
     def __init__(
         self,
         *,
         running: _builtins.int = ...,
         kv_blocks_held: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks_held", b"kv_blocks_held", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "kv_blocks_held", b"kv_blocks_held", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -356,6 +530,8 @@ class Order(_message.Message):
     PREFILL_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    CHECK_LINK_FIELD_NUMBER: _builtins.int
+    NO_MORE_WORK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prefill(self) -> _record_pb2.Record:
         """Compute the prompt, sample each choice's next token, and lease the blocks to the worker that asks for them."""
@@ -364,22 +540,47 @@ class Order(_message.Message):
     def decode(self) -> Global___Decode: ...
     @_builtins.property
     def cancel(self) -> Global___Cancel: ...
+    @_builtins.property
+    def check_link(self) -> Global___Peer:
+        """Copy and verify a pattern from this worker's pool, and time it. Always answered with one `LinkChecked`."""
+
+    @_builtins.property
+    def no_more_work(self) -> Global___NoMoreWork: ...
     def __init__(
         self,
         *,
         prefill: _record_pb2.Record | None = ...,
         decode: Global___Decode | None = ...,
         cancel: Global___Cancel | None = ...,
+        check_link: Global___Peer | None = ...,
+        no_more_work: Global___NoMoreWork | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "decode", b"decode", "order", b"order", "prefill", b"prefill"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "decode", b"decode", "order", b"order", "prefill", b"prefill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["prefill", "decode", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["prefill", "decode", "cancel", "check_link", "no_more_work"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class NoMoreWork(_message.Message):
+    """Only cancels follow. Until it comes, a draining worker must expect orders that were already under way."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NoMoreWork: _TypeAlias = NoMoreWork  # noqa: Y015
 
 @_typing.final
 class Decode(_message.Message):
