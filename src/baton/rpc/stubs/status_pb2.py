@@ -22,19 +22,30 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from baton.rpc.stubs import cost_pb2 as baton_dot_internal_dot_v1_dot_cost__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61ton/internal/v1/status.proto\x12\x11\x62\x61ton.internal.v1\"\x12\n\x10GetStatusRequest\"\x88\x01\n\x11GetStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tplacement\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x0e\n\x06queued\x18\x04 \x01(\r\x12\x30\n\x07workers\x18\x05 \x03(\x0b\x32\x1f.baton.internal.v1.WorkerStatus\"\x96\x01\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x17\n\x0fkv_blocks_total\x18\x06 \x01(\r\x12\x16\n\x0ekv_blocks_held\x18\x07 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61ton/internal/v1/status.proto\x12\x11\x62\x61ton.internal.v1\x1a\x1c\x62\x61ton/internal/v1/cost.proto\"\x12\n\x10GetStatusRequest\"\x83\x04\n\x11GetStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tplacement\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x0e\n\x06queued\x18\x04 \x01(\r\x12\x30\n\x07workers\x18\x05 \x03(\x0b\x32\x1f.baton.internal.v1.WorkerStatus\x12,\n\x05links\x18\x06 \x03(\x0b\x32\x1d.baton.internal.v1.LinkStatus\x12I\n\x0blink_counts\x18\x07 \x03(\x0b\x32\x34.baton.internal.v1.GetStatusResponse.LinkCountsEntry\x12\x10\n\x08revision\x18\x08 \x01(\t\x12\x0f\n\x07version\x18\t \x01(\t\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12\x1b\n\x13max_queued_requests\x18\x0b \x01(\r\x12\x10\n\x08uptime_s\x18\x0c \x01(\x01\x12\x16\n\x0erequests_ended\x18\r \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x0e \x01(\x04\x12\x15\n\rprompt_tokens\x18\x0f \x01(\x04\x12\x15\n\routput_tokens\x18\x10 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x11 \x01(\x04\x1a\x31\n\x0fLinkCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x84\x06\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x17\n\x0fkv_blocks_total\x18\x06 \x01(\r\x12\x16\n\x0ekv_blocks_held\x18\x07 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12\x0f\n\x07waiting\x18\t \x01(\r\x12\x12\n\nblock_size\x18\n \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x0b \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x0c \x01(\r\x12\x15\n\rmax_model_len\x18\r \x01(\r\x12\r\n\x05\x64type\x18\x0e \x01(\t\x12\x11\n\ttransport\x18\x0f \x01(\t\x12\x10\n\x08hardware\x18\x10 \x01(\t\x12?\n\x08versions\x18\x11 \x03(\x0b\x32-.baton.internal.v1.WorkerStatus.VersionsEntry\x12.\n\tstep_cost\x18\x12 \x01(\x0b\x32\x1b.baton.internal.v1.StepCost\x12\x1e\n\x11memory_used_bytes\x18\x13 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_total_bytes\x18\x14 \x01(\x04H\x01\x88\x01\x01\x12\x1e\n\x11peak_memory_bytes\x18\x15 \x01(\x04H\x02\x88\x01\x01\x12\x18\n\x0b\x63ompute_use\x18\x16 \x01(\x01H\x03\x88\x01\x01\x12\x1a\n\rbandwidth_use\x18\x17 \x01(\x01H\x04\x88\x01\x01\x12\x18\n\x0bpower_watts\x18\x18 \x01(\x01H\x05\x88\x01\x01\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x14\n\x12_memory_used_bytesB\x15\n\x13_memory_total_bytesB\x14\n\x12_peak_memory_bytesB\x0e\n\x0c_compute_useB\x10\n\x0e_bandwidth_useB\x0e\n\x0c_power_watts\"\x9d\x01\n\nLinkStatus\x12\x16\n\x0eprefill_worker\x18\x01 \x01(\t\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x10\n\x08gb_per_s\x18\x05 \x01(\x01\x12\x1b\n\x13plain_copy_gb_per_s\x18\x06 \x01(\x01\x12\x0f\n\x07problem\x18\x07 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.rpc.stubs.status_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GETSTATUSREQUEST']._serialized_start=53
-  _globals['_GETSTATUSREQUEST']._serialized_end=71
-  _globals['_GETSTATUSRESPONSE']._serialized_start=74
-  _globals['_GETSTATUSRESPONSE']._serialized_end=210
-  _globals['_WORKERSTATUS']._serialized_start=213
-  _globals['_WORKERSTATUS']._serialized_end=363
+  _globals['_GETSTATUSRESPONSE_LINKCOUNTSENTRY']._loaded_options = None
+  _globals['_GETSTATUSRESPONSE_LINKCOUNTSENTRY']._serialized_options = b'8\001'
+  _globals['_WORKERSTATUS_VERSIONSENTRY']._loaded_options = None
+  _globals['_WORKERSTATUS_VERSIONSENTRY']._serialized_options = b'8\001'
+  _globals['_GETSTATUSREQUEST']._serialized_start=83
+  _globals['_GETSTATUSREQUEST']._serialized_end=101
+  _globals['_GETSTATUSRESPONSE']._serialized_start=104
+  _globals['_GETSTATUSRESPONSE']._serialized_end=619
+  _globals['_GETSTATUSRESPONSE_LINKCOUNTSENTRY']._serialized_start=570
+  _globals['_GETSTATUSRESPONSE_LINKCOUNTSENTRY']._serialized_end=619
+  _globals['_WORKERSTATUS']._serialized_start=622
+  _globals['_WORKERSTATUS']._serialized_end=1394
+  _globals['_WORKERSTATUS_VERSIONSENTRY']._serialized_start=1230
+  _globals['_WORKERSTATUS_VERSIONSENTRY']._serialized_end=1277
+  _globals['_LINKSTATUS']._serialized_start=1397
+  _globals['_LINKSTATUS']._serialized_end=1554
 # @@protoc_insertion_point(module_scope)

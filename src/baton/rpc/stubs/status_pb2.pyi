@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from baton.rpc.stubs import cost_pb2 as _cost_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -37,22 +38,77 @@ Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
 
 @_typing.final
 class GetStatusResponse(_message.Message):
-    """The scheduler's view of the fleet."""
+    """The scheduler's view of the fleet. `/status` and `baton status --json` show it under these names."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LinkCountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     MODEL_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
     SERVING_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
+    LINK_COUNTS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    UPTIME_S_FIELD_NUMBER: _builtins.int
+    REQUESTS_ENDED_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     placement: _builtins.str
     serving: _builtins.bool
     """Whether a request could be served now."""
     queued: _builtins.int
+    revision: _builtins.str
+    """The commit of a hub model, or a digest of a folder's weights."""
+    version: _builtins.str
+    """Of Baton."""
+    draining: _builtins.bool
+    """The scheduler finishes its requests, and takes no more."""
+    max_queued_requests: _builtins.int
+    uptime_s: _builtins.float
+    """This and the counts below begin anew with the scheduler. Rates are their differences."""
+    requests_ended: _builtins.int
+    errors: _builtins.int
+    """Those of them that were refused or failed."""
+    prompt_tokens: _builtins.int
+    output_tokens: _builtins.int
+    preemptions: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
+    @_builtins.property
+    def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkStatus]:
+        """The worst first. Of a large fleet's, only those."""
+
+    @_builtins.property
+    def link_counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How many links there are in each state."""
+
     def __init__(
         self,
         *,
@@ -61,10 +117,22 @@ class GetStatusResponse(_message.Message):
         serving: _builtins.bool = ...,
         queued: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        links: _abc.Iterable[Global___LinkStatus] | None = ...,
+        link_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        revision: _builtins.str = ...,
+        version: _builtins.str = ...,
+        draining: _builtins.bool = ...,
+        max_queued_requests: _builtins.int = ...,
+        uptime_s: _builtins.float = ...,
+        requests_ended: _builtins.int = ...,
+        errors: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "placement", b"placement", "queued", b"queued", "serving", b"serving", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "errors", b"errors", "link_counts", b"link_counts", "links", b"links", "max_queued_requests", b"max_queued_requests", "model", b"model", "output_tokens", b"output_tokens", "placement", b"placement", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued", b"queued", "requests_ended", b"requests_ended", "revision", b"revision", "serving", b"serving", "uptime_s", b"uptime_s", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -76,6 +144,26 @@ class WorkerStatus(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -84,16 +172,57 @@ class WorkerStatus(_message.Message):
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_HELD_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    STEP_COST_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    COMPUTE_USE_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_USE_FIELD_NUMBER: _builtins.int
+    POWER_WATTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """`prefill` or `decode`."""
     state: _builtins.str
-    """`ready` when it takes work."""
+    """`ready` when it takes work; otherwise `checking`, `unpaired` or `draining`."""
     pid: _builtins.int
     running: _builtins.int
     kv_blocks_total: _builtins.int
     kv_blocks_held: _builtins.int
     device: _builtins.str
+    waiting: _builtins.int
+    """Sequences that wait in the worker."""
+    block_size: _builtins.int
+    max_num_seqs: _builtins.int
+    max_num_batched_tokens: _builtins.int
+    max_model_len: _builtins.int
+    dtype: _builtins.str
+    transport: _builtins.str
+    hardware: _builtins.str
+    """The make of its GPU or CPU."""
+    memory_used_bytes: _builtins.int
+    """These are as in `DeviceUse`."""
+    memory_total_bytes: _builtins.int
+    peak_memory_bytes: _builtins.int
+    compute_use: _builtins.float
+    bandwidth_use: _builtins.float
+    power_watts: _builtins.float
+    @_builtins.property
+    def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Of its libraries and driver."""
+
+    @_builtins.property
+    def step_cost(self) -> _cost_pb2.StepCost:
+        """Unset until it has run enough steps."""
+
     def __init__(
         self,
         *,
@@ -105,11 +234,92 @@ class WorkerStatus(_message.Message):
         kv_blocks_total: _builtins.int = ...,
         kv_blocks_held: _builtins.int = ...,
         device: _builtins.str = ...,
+        waiting: _builtins.int = ...,
+        block_size: _builtins.int = ...,
+        max_num_seqs: _builtins.int = ...,
+        max_num_batched_tokens: _builtins.int = ...,
+        max_model_len: _builtins.int = ...,
+        dtype: _builtins.str = ...,
+        transport: _builtins.str = ...,
+        hardware: _builtins.str = ...,
+        versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        step_cost: _cost_pb2.StepCost | None = ...,
+        memory_used_bytes: _builtins.int | None = ...,
+        memory_total_bytes: _builtins.int | None = ...,
+        peak_memory_bytes: _builtins.int | None = ...,
+        compute_use: _builtins.float | None = ...,
+        bandwidth_use: _builtins.float | None = ...,
+        power_watts: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "compute_use", b"compute_use", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "power_watts", b"power_watts", "step_cost", b"step_cost"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "block_size", b"block_size", "compute_use", b"compute_use", "device", b"device", "dtype", b"dtype", "hardware", b"hardware", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "pid", b"pid", "power_watts", b"power_watts", "role", b"role", "running", b"running", "state", b"state", "step_cost", b"step_cost", "transport", b"transport", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__bandwidth_use: _TypeAlias = _typing.Literal["bandwidth_use"]  # noqa: Y015
+    _WhichOneofArgType__bandwidth_use: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use"]  # noqa: Y015
+    _WhichOneofReturnType__compute_use: _TypeAlias = _typing.Literal["compute_use"]  # noqa: Y015
+    _WhichOneofArgType__compute_use: _TypeAlias = _typing.Literal["_compute_use", b"_compute_use"]  # noqa: Y015
+    _WhichOneofReturnType__memory_total_bytes: _TypeAlias = _typing.Literal["memory_total_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_total_bytes: _TypeAlias = _typing.Literal["_memory_total_bytes", b"_memory_total_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used_bytes: _TypeAlias = _typing.Literal["memory_used_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_used_bytes: _TypeAlias = _typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__peak_memory_bytes: _TypeAlias = _typing.Literal["peak_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__peak_memory_bytes: _TypeAlias = _typing.Literal["_peak_memory_bytes", b"_peak_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
+    _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__bandwidth_use) -> _WhichOneofReturnType__bandwidth_use | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compute_use) -> _WhichOneofReturnType__compute_use | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total_bytes) -> _WhichOneofReturnType__memory_total_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used_bytes) -> _WhichOneofReturnType__memory_used_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_memory_bytes) -> _WhichOneofReturnType__peak_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
+
+Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class LinkStatus(_message.Message):
+    """The way by which KV goes from one worker to another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_WORKER_FIELD_NUMBER: _builtins.int
+    DECODE_WORKER_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    GB_PER_S_FIELD_NUMBER: _builtins.int
+    PLAIN_COPY_GB_PER_S_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    prefill_worker: _builtins.str
+    decode_worker: _builtins.str
+    state: _builtins.str
+    """`ok` and `slow` carry hand-offs; `unchecked` and `failed` do not."""
+    transport: _builtins.str
+    gb_per_s: _builtins.float
+    """0 where it was not measured."""
+    plain_copy_gb_per_s: _builtins.float
+    problem: _builtins.str
+    """Why it failed, or the likely cause of its being slow."""
+    def __init__(
+        self,
+        *,
+        prefill_worker: _builtins.str = ...,
+        decode_worker: _builtins.str = ...,
+        state: _builtins.str = ...,
+        transport: _builtins.str = ...,
+        gb_per_s: _builtins.float = ...,
+        plain_copy_gb_per_s: _builtins.float = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_blocks_total", b"kv_blocks_total", "pid", b"pid", "role", b"role", "running", b"running", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_worker", b"decode_worker", "gb_per_s", b"gb_per_s", "plain_copy_gb_per_s", b"plain_copy_gb_per_s", "prefill_worker", b"prefill_worker", "problem", b"problem", "state", b"state", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+Global___LinkStatus: _TypeAlias = LinkStatus  # noqa: Y015
