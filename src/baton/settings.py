@@ -80,6 +80,12 @@ class WorkerSettings:
         20_000, "How long a hand-off outlasts the other worker's silence. Give all workers the same.", min=100
     )
     drain_timeout: float = setting(30.0, _DRAIN_TIMEOUT, min=0)
+    gpu_lock_dir: str | None = setting(
+        None, "A folder that a host's workers share, through which each claims a free GPU. Unset: none is claimed."
+    )
+    allowed_gpus: str | None = setting(
+        None, "The GPUs that may be claimed, by number or UUID, such as `0,1,4-7`. Unset: all."
+    )
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from baton_cli.flags import One, with_flags
 from baton_cli.terminal import as_command
 
 Address = Annotated[str, One(WorkerSettings)]
+Transport = Annotated[Literal["nixl", "grpc"], One(WorkerSettings)]
 
 app = typer.Typer(
     help="Serves a language model, with prefill and decode on separate workers.",
@@ -33,7 +34,7 @@ def up(
     fleet: FleetSettings,
     scheduler: SchedulerSettings,
     engine: EngineSettings,
-    kv_transport: Annotated[Literal["nixl", "grpc"], One(WorkerSettings)],
+    kv_transport: Transport,
     logs: LogSettings,
 ) -> None:
     """Run a scheduler and its workers on this machine, until stopped."""
@@ -105,6 +106,27 @@ def status(
     from baton_cli.status import show_status
 
     show_status(scheduler_address, as_json=as_json)
+
+
+@app.command()
+def health(
+    address: Annotated[
+        str, typer.Argument(help="A scheduler's gRPC port or a worker's port, as host:port.")
+    ] = "127.0.0.1:50051",
+) -> None:
+    """Exit with 0 if a scheduler or a worker is ready for requests, else with 1."""
+    from baton_cli.health import check_health
+
+    check_health(address)
+
+
+@app.command()
+@with_flags
+def doctor(model: ModelSettings, engine: EngineSettings, kv_transport: Transport) -> None:
+    """Check that this machine can serve the model, and say what to mend."""
+    from baton_cli.doctor import run_doctor
+
+    run_doctor(model, engine, kv_transport)
 
 
 def main() -> None:
