@@ -1,0 +1,21 @@
+{{/* Refuses what the schema cannot refuse with a reason. */}}
+
+{{- $setBy := dict
+  "model" "model.name" "revision" "model.revision" "drain-timeout" "drainSeconds" "device" "gpu.enabled"
+  "prefill" "paired.prefill" "decode" "paired.decode" "grpc-port" "service.grpcPort" "http-port" "service.httpPort"
+  "host" "" "worker-port" "" "worker-id" "" "scheduler-address" "" }}
+{{- range $group, $flags := .Values.flags }}
+{{- range $name, $_ := $flags }}
+{{- if get $setBy $name }}
+{{- fail (printf "flags.%s.%s is the chart's to set; use %s" $group $name (get $setBy $name)) }}
+{{- else if hasKey $setBy $name }}
+{{- fail (printf "flags.%s.%s is the chart's to set; remove it" $group $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if eq .Values.layout "paired" }}
+{{- if not (or .Values.paired.prefill .Values.paired.decode) }}
+{{- fail "a pod would have no worker; raise paired.prefill or paired.decode" }}
+{{- end }}
+{{- end }}

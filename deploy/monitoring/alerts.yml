@@ -1,0 +1,125 @@
+# Each alert is about one scheduler. `namespace` is there on Kubernetes, for routing.
+groups:
+  - name: baton-fleet
+    rules:
+      - alert: BatonDown
+        expr: up{job="baton"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The scheduler at {{ $labels.instance }} does not answer.
+          runbook: docs/runbook.md#batondown
+
+      - alert: BatonNotServing
+        expr: baton:serving{job="baton"} == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No request for {{ $labels.model_name }} can be served.
+          runbook: docs/runbook.md#batonnotserving
+
+      - alert: BatonRestarting
+        expr: changes(process_start_time_seconds{job="baton"}[30m]) > 1
+        labels: { severity: warning }
+        annotations:
+          summary: The scheduler at {{ $labels.instance }} restarted {{ $value }} times in 30 minutes.
+          runbook: docs/runbook.md#batonrestarting
+
+      - alert: BatonWorkerLost
+        expr: sum by (namespace, instance, model_name, role) (increase(baton:workers_lost_total{job="baton"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A {{ $labels.role }} worker left without draining.
+          runbook: docs/runbook.md#batonworkerlost
+
+      - alert: BatonWorkerUnpaired
+        expr: sum by (namespace, instance, model_name, role) (baton:workers{job="baton", state="unpaired"}) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A {{ $labels.role }} worker has no peer with which it can share KV.
+          runbook: docs/runbook.md#batonworkerunpaired
+
+      - alert: BatonSlowLink
+        expr: baton:links{job="baton", state=~"slow|failed"} > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Links between workers whose check says {{ $labels.state }}: {{ $value }}."
+          runbook: docs/runbook.md#batonslowlink
+
+      - alert: BatonIdleGpu
+        expr: >
+          avg_over_time(baton:gpu_compute_utilization{job="baton"}[2m]) < 0.2
+          and on (namespace, instance, model_name) vllm:num_requests_waiting{job="baton"} > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Requests wait while the GPU of {{ $labels.worker }} is {{ $value | humanizePercentage }} busy.
+          runbook: docs/runbook.md#batonidlegpu
+
+  - name: baton-requests
+    rules:
+      - alert: BatonLastingQueue
+        expr: vllm:num_requests_waiting{job="baton"} > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The queue has not been empty for 5 minutes, and holds {{ $value }} requests.
+          runbook: docs/runbook.md#batonlastingqueue
+
+      # Long prompts take long by nature.
+      - alert: BatonSlowFirstToken
+        expr: >
+          histogram_quantile(0.95, sum by (namespace, instance, model_name, le) (
+            rate(vllm:time_to_first_token_seconds_bucket{job="baton", prompt_length!="long"}[5m])
+          )) > 2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: One request in twenty waits over {{ $value | humanizeDuration }} for its first token.
+          runbook: docs/runbook.md#batonslowfirsttoken
+
+      - alert: BatonSlowStreams
+        expr: >
+          histogram_quantile(0.95, sum by (namespace, instance, model_name, le) (
+            rate(vllm:inter_token_latency_seconds_bucket{job="baton"}[5m])
+          )) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: One gap between tokens in twenty is over {{ $value | humanizeDuration }}.
+          runbook: docs/runbook.md#batonslowstreams
+
+      - alert: BatonPreemptions
+        expr: >
+          sum by (namespace, instance, model_name) (rate(vllm:num_preemptions_total{job="baton"}[5m]))
+          / sum by (namespace, instance, model_name) (rate(vllm:request_success_total{job="baton"}[5m]))
+          > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: There are {{ $value | printf "%.2f" }} preemptions for each request.
+          runbook: docs/runbook.md#batonpreemptions
+
+      # Requests that callers got wrong count neither as errors nor as traffic.
+      - alert: BatonErrors
+        expr: >
+          sum by (namespace, instance, model_name) (rate(baton:request_errors_total{job="baton", fault="server"}[5m]))
+          / (
+            sum by (namespace, instance, model_name) (rate(baton:request_errors_total{job="baton", fault!="client"}[5m]))
+            + sum by (namespace, instance, model_name) (rate(vllm:request_success_total{job="baton"}[5m]))
+          ) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail through no fault of their callers."
+          runbook: docs/runbook.md#batonerrors
+
+      - alert: BatonOverloaded
+        expr: sum by (namespace, instance, model_name) (rate(vllm:admission_rejections_total{job="baton"}[2m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $value | printf "%.1f" }} requests a second are refused for overload.'
+          runbook: docs/runbook.md#batonoverloaded
