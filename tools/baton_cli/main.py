@@ -101,11 +101,12 @@ def chat(
 def status(
     scheduler_address: Address,
     as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not a table."),
+    watch: bool = typer.Option(False, "--watch", envvar="BATON_WATCH", help="Keep the view up to date, until Ctrl-C."),
 ) -> None:
-    """Show the queue and the workers."""
+    """Show the queue, the workers and the links between them."""
     from baton_cli.status import show_status
 
-    show_status(scheduler_address, as_json=as_json)
+    show_status(scheduler_address, as_json=as_json, watch=watch)
 
 
 @app.command()
