@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from random import Random
 
 
-def arrival_times(rate: float, burstiness: float, seed: int) -> Iterator[float]:
-    """Seconds from 0 on, with gaps from a gamma distribution of shape `burstiness`, which at 1 is a Poisson process."""
+def arrival_times(burstiness: float, seed: int) -> Iterator[float]:
+    """From 0 on, one a second on average. Gaps are gamma-distributed with shape `burstiness`: 1 is Poisson."""
     random, now_s = Random(f"arrivals {seed}"), 0.0
     while True:
         yield now_s
-        now_s += random.gammavariate(burstiness, 1 / burstiness) / rate
+        now_s += random.gammavariate(burstiness, 1 / burstiness)

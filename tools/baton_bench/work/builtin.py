@@ -8,7 +8,6 @@ from random import Random
 
 from baton_bench.work.prompts import seed_of
 from baton_bench.work.request import Request, Segment
-from baton_bench.work.settings import WorkName
 
 Draw = Callable[[Random], Iterator[Request]]
 
@@ -96,7 +95,7 @@ def _stall(random: Random) -> Iterator[Request]:
         yield Request(1.0 + 1.5 * index, (_fresh(random, 2048),), 2)
 
 
-RECIPES: dict[WorkName, Recipe] = {
+RECIPES = {
     "short-chat": Recipe(_short_chat, 100, rate=2.0),
     "long-context": Recipe(_long_context, 20, rate=0.2),
     "shared-prefix": Recipe(_shared_prefix, 60, rate=1.0),

@@ -5,16 +5,17 @@ from typing import Literal
 
 from baton.settings import setting
 
-WorkName = Literal[
-    "short-chat", "long-context", "shared-prefix", "bursts", "mix", "single", "chat", "long", "agent", "stall"
-]
-
 
 @dataclass(frozen=True)
 class WorkSettings:
     """Which requests are sent, and when."""
 
-    workload: WorkName | None = setting(None, "The built-in work. Unset: `short-chat`, unless there is a --trace.")
+    workload: (
+        Literal[
+            "short-chat", "long-context", "shared-prefix", "bursts", "mix", "single", "chat", "long", "agent", "stall"
+        ]
+        | None
+    ) = setting(None, "The built-in work. Unset: `short-chat`, unless there is a --trace.")
     trace: str | None = setting(
         None, "A trace to replay: Azure's CSV, Mooncake's JSONL, or a file written by --record-trace."
     )
