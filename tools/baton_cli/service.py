@@ -23,6 +23,9 @@ from baton_cli.terminal import print_error
 log = structlog.get_logger()
 
 STOP_TIMEOUT_S = 8  # a worker that is still loading cannot be interrupted, and is not waited for beyond this
+DRAIN_MARGIN_S = 3  # a service ends its own drain, and is stopped only if it is this late
+
+Serve = Callable[[asyncio.Event, asyncio.Event], Awaitable[None]]  # takes `stop` and `drain`
 
 
 class Observer:
@@ -46,9 +49,14 @@ def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSe
         _shorten_collections()
         observer.listening(address, url)
 
+    async def schedule(stop: asyncio.Event, drain: asyncio.Event) -> None:
+        drain_is_stop = asyncio.ensure_future(drain.wait())
+        drain_is_stop.add_done_callback(lambda _: stop.set())
+        await serve(model, settings, stop, listening)
+
     forgo_torch()
     _allow_many_connections()
-    _run("scheduler", logs, observer, lambda stop: serve(model, settings, stop, listening))
+    _run("scheduler", logs, observer, settings.drain_timeout, schedule)
 
 
 def run_worker(
@@ -61,10 +69,13 @@ def run_worker(
 ) -> NoReturn:
     from baton_cli.worker import serve
 
+    async def work(stop: asyncio.Event, drain: asyncio.Event) -> None:
+        await serve(role, model, engine, settings, stop, observer.progress, drain=drain)
+
     if _is_loopback(settings.host):
         # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    _run(role, logs, observer, lambda stop: serve(role, model, engine, settings, stop, observer.progress))
+    _run(role, logs, observer, settings.drain_timeout, work)
 
 
 def _shorten_collections() -> None:
@@ -87,15 +98,13 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _run(
-    service: str, logs: LogSettings, observer: Observer, serve: Callable[[asyncio.Event], Awaitable[None]]
-) -> NoReturn:
+def _run(service: str, logs: LogSettings, observer: Observer, drain_timeout_s: float, serve: Serve) -> NoReturn:
     configure_logs(service, logs.log_level)
     status = 1
     try:
         with tracing(service):
             # Not `run`, whose clean-up would wait for a thread that is still loading.
-            uvloop.new_event_loop().run_until_complete(_serve_until_signalled(serve))
+            uvloop.new_event_loop().run_until_complete(_serve_until_signalled(serve, drain_timeout_s))
         status = 0
     except StartError as error:
         observer.failed(str(error))
@@ -107,11 +116,19 @@ def _run(
     os._exit(status)
 
 
-async def _serve_until_signalled(serve: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop.set)
-    serving = asyncio.ensure_future(serve(stop))
+async def _serve_until_signalled(serve: Serve, drain_timeout_s: float) -> None:
+    """SIGTERM drains. SIGINT, or a second signal, stops at once."""
+    stop, drain, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+
+    def terminate() -> None:
+        if drain.is_set():
+            stop.set()
+        drain.set()
+        loop.call_later(drain_timeout_s + DRAIN_MARGIN_S, stop.set)
+
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, terminate)
+    serving = asyncio.ensure_future(serve(stop, drain))
     await asyncio.wait([serving, asyncio.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([serving], timeout=STOP_TIMEOUT_S)
     if serving.done():
