@@ -123,11 +123,16 @@ def health(
 
 @app.command()
 @with_flags
-def doctor(model: ModelSettings, engine: EngineSettings, kv_transport: Transport) -> None:
+def doctor(
+    model: ModelSettings,
+    engine: EngineSettings,
+    kv_transport: Transport,
+    allowed_gpus: Annotated[str | None, One(WorkerSettings)],
+) -> None:
     """Check that this machine can serve the model, and say what to mend."""
     from baton_cli.doctor import run_doctor
 
-    run_doctor(model, engine, kv_transport)
+    run_doctor(model, engine, kv_transport, allowed_gpus)
 
 
 def main() -> None:
