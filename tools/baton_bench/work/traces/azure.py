@@ -34,7 +34,9 @@ def header_in(line: Line) -> Header | None:
         if sum(map(bool, found.values())) >= 2:
             for column, places in found.items():
                 if len(places) != 1:
-                    raise WorkError(f"line {line.number}: the header has {len(places) or 'no'} columns named {column}.")
+                    raise WorkError(
+                        f"line {line.number}: the header has {len(places)} columns named {column}, not one."
+                    )
             return Header(line.number, delimiter, names, [places[0] for places in found.values()])
     return None
 
@@ -59,7 +61,7 @@ def read_azure(header: Header, lines: Iterator[Line], seed: int) -> Iterator[Ent
 
 
 def _rows(header: Header, lines: Iterator[Line]) -> Iterator[tuple[int, list[str]]]:
-    """Leaves out empty rows, comments, totals and repeats of the header."""
+    """Leaves out empty rows, comments, units, totals and repeats of the header."""
     texts = ("\n" if line.text.lstrip().startswith("#") else line.text for line in lines)
     reader = csv.reader(texts, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     number = header.line + 1  # where the row starts, as a quoted cell may span lines
@@ -68,7 +70,8 @@ def _rows(header: Header, lines: Iterator[Line]) -> Iterator[tuple[int, list[str
             cells = [cell.strip().removeprefix("=").strip("'\"") for cell in row]  # ="1" and '1 keep a cell as text
             first = next(filter(None, cells), "")
             is_label = first[:1].isalpha() and (_is_total(first) or _names(cells) == header.names)
-            if first and not is_label:
+            is_units = reader.line_num == 1 and not re.search(r"\d", "".join(cells))
+            if first and not is_label and not is_units:
                 yield number, cells
             number = header.line + reader.line_num + 1
     except csv.Error as error:

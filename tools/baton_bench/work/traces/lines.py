@@ -56,7 +56,8 @@ def read_lines(path: Path) -> Iterator[Line]:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
                 if len(line) == MAX_LINE_CHARS:
                     raise WorkError(f"line {number}: is over 16 million characters; put each request on its own line.")
-                yield Line(number, line.replace("\ufeff", "").replace("\x1a", ""))  # files joined end to end keep these
+                line = line.replace("\ufeff", "").replace("\x1a", "")  # files joined end to end keep these marks
+                yield Line(number, "\n" if line.startswith("```") else line)
     except (OSError, EOFError, zlib.error) as error:
         raise WorkError(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 

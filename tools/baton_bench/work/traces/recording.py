@@ -45,15 +45,16 @@ def _request(fields: Fields, choices: int, seed: int, index: int) -> Request:
         tenant=fields.text("tenant"),
         model=fields.text("model"),
     )
-    outcome = (fields.text("outcome") or "ok").strip().lower()
+    outcome = (fields.text("outcome") or "").strip().lower()
+    if outcome not in ("ok", "cancelled", "rejected", "failed"):
+        found = shown(outcome) if outcome else "missing"
+        raise BadValue(f"outcome is {found}, but must be ok, cancelled, rejected or failed.")
     if outcome == "ok":
         return request
     # Where an unfinished request would have stopped is unknown, so it may go as far as its caller allowed.
     request = replace(request, output_tokens=max(fields.whole("max_tokens", least=1), emitted))
-    if outcome in ("rejected", "failed"):
-        return request
     if outcome != "cancelled":
-        raise BadValue(f"outcome is {shown(outcome)}, but must be ok, cancelled, rejected or failed.")
+        return request
     if emitted == 0:
         return replace(request, cancel_after_s=fields.number("duration_ms") / 1000)
     return replace(request, output_tokens=max(request.output_tokens, emitted + 1), cancel_after_tokens=emitted)
