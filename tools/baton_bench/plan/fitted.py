@@ -1,0 +1,52 @@
+"""Hardware as the workers of a running server have measured it."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from baton.core.cost import StepCost
+from baton.errors import StartError
+from baton.rpc.stubs.status_pb2 import GetStatusResponse, WorkerStatus
+from baton_bench.plan.hardware import Hardware
+
+CPU_CROWDING = 0.5  # two small decode batches on one CPU take 1.5 times as long as either alone
+FEWEST_STEPS = 20  # of a worker that generates
+
+
+def fitted_workers(status: GetStatusResponse) -> list[WorkerStatus]:
+    """Those that generate, and have done enough of it."""
+    workers = [
+        worker
+        for worker in status.workers
+        if (worker.role == "decode" or status.placement == "colocate") and worker.step_cost.steps >= FEWEST_STEPS
+    ]
+    if not workers:
+        raise StartError(
+            "No worker of that server has generated enough to know what its steps cost; send it some traffic first, "
+            "as with `baton bench --workload mix`."
+        )
+    if len(kinds := {(worker.hardware, worker.dtype) for worker in status.workers}) > 1:
+        listed = ", ".join(sorted(f"{hardware} in {dtype}" for hardware, dtype in kinds))
+        raise StartError(f"The server's workers differ ({listed}); fit on one whose workers are alike.")
+    return workers
+
+
+def fit_hardware(status: GetStatusResponse, kv_token_bytes: int) -> Hardware:
+    """Each term comes from the workers that run such steps."""
+    decoders = fitted_workers(status)
+    prefillers = [worker for worker in status.workers if worker.role == "prefill" and worker.step_cost.steps]
+    prompts = _typical(prefillers or decoders)
+    cost = _typical(decoders)._replace(prompt_token_s=prompts.prompt_token_s, attention_pair_s=prompts.attention_pair_s)
+    rates = [link.gb_per_s for link in status.links if link.gb_per_s > 0]
+    on_cpu = decoders[0].device == "cpu"
+    return Hardware(
+        steps=cost,
+        kv_token_bytes=kv_token_bytes,
+        link_bytes_per_s=median(rates) * 1e9 if rates else 0.0,
+        overlaps=not on_cpu,
+        # Several that generate have slowed each other while they were measured.
+        crowding=CPU_CROWDING if on_cpu and len(decoders) == 1 else 0.0,
+    )
+
+
+def _typical(workers: Sequence[WorkerStatus]) -> StepCost:
+    return StepCost(*(median(getattr(worker.step_cost, term) for worker in workers) for term in StepCost._fields))

@@ -1,0 +1,147 @@
+"""Finds the fewest GPUs, and their roles and token budget, with which enough requests meet the targets."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import floor
+from statistics import fmean
+from typing import NamedTuple
+
+from baton.settings import SchedulerSettings
+from baton_bench.outcome import Outcome, Targets
+from baton_bench.plan.hardware import Hardware, WorkerSetup
+from baton_bench.plan.simulation import Simulation, Watch
+from baton_bench.work.request import Workload
+from baton_scheduler.policy.dispatcher import Dispatcher
+
+
+class Candidate(NamedTuple):
+    prefill: int  # 0: the decode workers are replicas
+    decode: int
+    token_budget: int
+
+    @property
+    def gpus(self) -> int:
+        return self.prefill + self.decode
+
+    @property
+    def placement(self) -> str:
+        return "split" if self.prefill else "colocate"
+
+
+@dataclass
+class Trial:
+    """One candidate's run. Requests whose callers left are not judged."""
+
+    candidate: Candidate
+    ended: int = 0
+    judged: int = 0
+    missed: int = 0
+    slow_starts: int = 0  # this and the next: of the completed ones
+    slow_streams: int = 0
+    stopped_early: bool = False  # as it could no longer meet the targets
+    meets: bool = False
+    mean_e2e_s: float = 0.0
+
+    @property
+    def attainment(self) -> float:
+        return 1 - self.missed / self.judged if self.judged else 1.0
+
+    @property
+    def merit(self) -> tuple[bool, int, float, float]:
+        """Of two that were stopped, the one that lasted longer is the better."""
+        return self.meets, self.ended, self.attainment, -self.mean_e2e_s
+
+
+def simulate(
+    candidate: Candidate, hardware: Hardware, setup: WorkerSetup, workload: Workload, watch: Watch | None = None
+) -> list[Outcome]:
+    dispatcher = Dispatcher(split=candidate.prefill > 0, max_queued=SchedulerSettings.max_queued_requests)
+    setups = [replace(setup, role="prefill")] * candidate.prefill + [setup] * candidate.decode
+    return Simulation(dispatcher, hardware, setups).run(workload, watch)
+
+
+class Search:
+    """It takes it that more GPUs never do worse, and that there is one best mix of roles for each number."""
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        setups: Mapping[int, WorkerSetup],
+        workload: Workload,
+        targets: Targets,
+        attainment: float,
+        show: Callable[[Trial], None],
+    ) -> None:
+        """`setups` has one for each token budget, the likeliest first."""
+        self.trials: dict[Candidate, Trial] = {}
+        self._hardware, self._setups, self._workload = hardware, setups, workload
+        self._targets, self._attainment, self._show = targets, attainment, show
+        self._prefill_share = 0.5  # of the best split so far
+
+    def best(self, max_gpus: int) -> Trial:
+        """The best of the cheapest that meet the targets, or else the closest miss with `max_gpus`."""
+        too_few, enough = 0, 1
+        while not self._suffice(enough) and enough < max_gpus:
+            too_few, enough = enough, min(2 * enough, max_gpus)
+        while enough - too_few > 1 and self._suffice(enough):
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if self._suffice(middle) else (middle, enough)
+        return max(self._explore(enough), key=lambda trial: trial.merit)
+
+    def run(self, candidate: Candidate, *, to_the_end: bool) -> tuple[Trial, list[Outcome]]:
+        trial, targets = Trial(candidate), self._targets
+        most_misses = self._allowed_misses(self._workload.count)
+
+        def watch(outcome: Outcome) -> bool:
+            trial.ended += 1
+            if outcome.ending != "cancelled":
+                completed = outcome.ending == "completed"
+                slow_start, slow_stream = targets.slow_start(outcome), targets.slow_stream(outcome)
+                trial.judged += 1
+                trial.missed += slow_start or slow_stream or not completed
+                trial.slow_starts += completed and slow_start
+                trial.slow_streams += completed and slow_stream
+            return not to_the_end and trial.missed > most_misses
+
+        outcomes = simulate(candidate, self._hardware, self._setups[candidate.token_budget], self._workload, watch)
+        trial.stopped_early = trial.ended < self._workload.count
+        trial.meets = not trial.stopped_early and trial.missed <= self._allowed_misses(trial.judged)
+        trial.mean_e2e_s = fmean(outcome.ended_s - outcome.due_s for outcome in outcomes)
+        return trial, outcomes
+
+    def _allowed_misses(self, requests: int) -> int:
+        return floor(round((1 - self._attainment) * requests, 6))
+
+    def _suffice(self, gpus: int) -> bool:
+        known = any(trial.meets for trial in self.trials.values() if trial.candidate.gpus == gpus)
+        return known or any(trial.meets for trial in self._explore(gpus))
+
+    def _explore(self, gpus: int) -> Iterator[Trial]:
+        """Replicas under each budget; then a climb to the best mix of roles, and that under each budget."""
+        for budget in self._setups:
+            yield self._try(Candidate(0, gpus, budget))
+        if gpus < 2 or not self._hardware.link_bytes_per_s:
+            return
+
+        def split(prefill: int) -> Trial:
+            prefill = min(max(prefill, 1), gpus - 1)
+            return self._try(Candidate(prefill, gpus - prefill, next(iter(self._setups))))
+
+        yield (best := split(round(self._prefill_share * gpus)))
+        stride = max(gpus // 4, 1)
+        while stride:
+            for prefill in (best.candidate.prefill - stride, best.candidate.prefill + stride):
+                yield (trial := split(prefill))
+                if trial.merit > best.merit:
+                    best, self._prefill_share = trial, trial.candidate.prefill / gpus
+                    break
+            else:
+                stride //= 2
+        for budget in self._setups:
+            yield self._try(best.candidate._replace(token_budget=budget))
+
+    def _try(self, candidate: Candidate) -> Trial:
+        if candidate not in self.trials:
+            self.trials[candidate], _ = self.run(candidate, to_the_end=False)
+            self._show(self.trials[candidate])
+        return self.trials[candidate]

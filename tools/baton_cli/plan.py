@@ -1,0 +1,65 @@
+"""`baton plan`."""
+
+import asyncio
+import sys
+
+import msgspec
+import typer
+
+from baton.models.config import read_spec
+from baton.models.source import fetch
+from baton.settings import ModelSettings
+from baton_bench.outcome import Targets
+from baton_bench.plan.advice import Tried, advise
+from baton_bench.plan.basis import Basis, check_source, derived_basis, fitted_basis
+from baton_bench.plan.search import Search, Trial
+from baton_bench.plan.settings import GoalSettings, HardwareSettings, SetupSettings
+from baton_bench.plan.text import advice_text, progress_line
+from baton_bench.work.load import load_workload
+from baton_bench.work.request import WorkError
+from baton_bench.work.settings import WorkSettings
+from baton_cli.status import get_status
+from baton_cli.terminal import CommandError, printable
+
+TARGETS_MISSED = 3  # the exit status; 1 and 2 are errors
+
+
+def run_plan(
+    model: ModelSettings,
+    served_model_name: str | None,
+    hardware: HardwareSettings,
+    setup: SetupSettings,
+    work: WorkSettings,
+    goal: GoalSettings,
+    *,
+    as_json: bool,
+) -> None:
+    check_source(hardware)
+    try:
+        workload = load_workload(work)
+        basis = _basis(model, served_model_name, hardware, setup).holding(workload.longest_tokens)
+        targets = Targets(goal.ttft_slo_ms, goal.itl_slo_ms)
+        search = Search(basis.hardware, basis.setups, workload, targets, goal.attainment, _show)
+        advice = advise(search, basis, workload, model, setup, goal)
+    except WorkError as error:
+        raise CommandError(str(error)) from error
+    print(msgspec.json.format(msgspec.json.encode(advice)).decode() if as_json else printable(advice_text(advice)))
+    if not advice.setup.meets_targets:
+        raise typer.Exit(TARGETS_MISSED)
+
+
+def _basis(model: ModelSettings, served_name: str | None, hardware: HardwareSettings, setup: SetupSettings) -> Basis:
+    spec = read_spec(fetch(model, weights=False).folder)
+    if hardware.fit_from is None:
+        return derived_basis(spec, model.max_model_len, hardware, setup)
+    status = asyncio.run(get_status(hardware.fit_from))
+    if status.model != (served_name or model.model):
+        raise CommandError(
+            f"The server at {hardware.fit_from} serves {status.model}, not {served_name or model.model}; give its "
+            "--model, and its --served-model-name if it has one."
+        )
+    return fitted_basis(spec, model.max_model_len, hardware, setup, status)
+
+
+def _show(trial: Trial) -> None:
+    print(progress_line(Tried.of(trial)), file=sys.stderr, flush=True)
