@@ -13,6 +13,8 @@ from baton.settings import (
     SchedulerSettings,
     WorkerSettings,
 )
+from baton_bench.plan.settings import GoalSettings, HardwareSettings, SetupSettings
+from baton_bench.work.settings import WorkSettings
 from baton_cli.flags import One, with_flags
 from baton_cli.terminal import as_command
 
@@ -133,6 +135,26 @@ def doctor(
     from baton_cli.doctor import run_doctor
 
     run_doctor(model, engine, kv_transport, allowed_gpus)
+
+
+@app.command()
+@with_flags
+def plan(
+    model: Annotated[str, One(ModelSettings)],
+    revision: Annotated[str | None, One(ModelSettings)],
+    max_model_len: Annotated[int | None, One(ModelSettings)],
+    served_model_name: Annotated[str | None, One(SchedulerSettings)],
+    hardware: HardwareSettings,
+    setup: SetupSettings,
+    work: WorkSettings,
+    goal: GoalSettings,
+    as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not text."),
+) -> None:
+    """Simulate a workload, and find the cheapest set-up that meets its latency targets. Exits with 3 if none does."""
+    from baton_cli.plan import run_plan
+
+    config_only = ModelSettings(model, revision, "dummy", max_model_len)
+    run_plan(config_only, served_model_name, hardware, setup, work, goal, as_json=as_json)
 
 
 def main() -> None:
