@@ -17,6 +17,11 @@ SOURCES = {
     "protoc-gen-go": "Debian's protoc-gen-go",
     "protoc-gen-go-grpc": "Debian's protoc-gen-go-grpc",
     "openssl": "Debian's openssl",
+    "helm": "conda-forge's kubernetes-helm",
+    "kube-apiserver": "conda-forge's kubernetes-server",
+    "etcd": "conda-forge's etcd",
+    "prometheus": "Debian's prometheus",
+    "promtool": "Debian's prometheus",
 }
 
 

@@ -18,4 +18,7 @@
 {{- if not (or .Values.paired.prefill .Values.paired.decode) }}
 {{- fail "a pod would have no worker; raise paired.prefill or paired.decode" }}
 {{- end }}
+{{- if and (not (and .Values.paired.prefill .Values.paired.decode)) (eq (.Values.flags.scheduler.placement | default "split") "split") }}
+{{- fail "split placement needs both paired.prefill and paired.decode; add a worker or set flags.scheduler.placement=colocate" }}
+{{- end }}
 {{- end }}

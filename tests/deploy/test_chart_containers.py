@@ -1,0 +1,92 @@
+"""The chart's containers, run as processes with their own arguments, probes and stop signal."""
+
+import signal
+import urllib.request
+from contextlib import ExitStack
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.chart import command_line, container_of, pods, render
+from tests.support.cluster import DEADLINE_S, START_DEADLINE_S, Client, Process, free_port, wait_for
+
+pytestmark = pytest.mark.interop
+
+
+class Container:
+    """Each of its ports is moved to a free one on loopback, by flags that follow its own."""
+
+    def __init__(self, pod, stack, scheduler_address=None):
+        self._spec = container_of(pod)
+        arguments, env = command_line(self._spec)
+        self._ports = {}
+        for port in self._spec["ports"]:
+            self._ports[port["name"]] = self._ports[port["containerPort"]] = free_port()
+        for flag, _, port in [argument.partition("=") for argument in arguments]:
+            if flag.endswith("-port"):
+                arguments.append(f"{flag}={self._ports[int(port)]}")
+        arguments.append(f"--scheduler-address={scheduler_address}" if scheduler_address else "--host=127.0.0.1")
+        del env["HOME"]  # a folder of the pod's
+        self.process = stack.enter_context(Process(*arguments, env=env))
+        self.address = f"127.0.0.1:{self._ports['grpc']}"
+
+    def passes(self, probe):
+        try:
+            match self._spec[f"{probe}Probe"]:
+                case {"httpGet": {"path": path, "port": port}}:
+                    with urllib.request.urlopen(f"http://127.0.0.1:{self._ports[port]}{path}", timeout=DEADLINE_S):
+                        return True
+                case {"grpc": {"service": service, "port": port}}:
+                    with grpc.insecure_channel(f"127.0.0.1:{self._ports[port]}") as channel:
+                        request = health_pb2.HealthCheckRequest(service=service)
+                        reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=DEADLINE_S)
+                    return reply.status == reply.SERVING
+        except (OSError, grpc.RpcError):
+            return False
+
+    def wait_for(self, probe):
+        wait_for(lambda: self.passes(probe), self.process.output, START_DEADLINE_S)
+
+
+def cpu_pods(layout, model):
+    flags = {"worker": {"threads": 1, "kv-cache-tokens": 4096}}
+    return pods(render({"layout": layout, "model": {"name": str(model)}, "gpu": {"enabled": False}, "flags": flags}))
+
+
+def assert_a_stream_outlasts_sigterm(front):
+    client = Client(front.address)
+    with client.channel:
+        stream = client.stream(prompt="Hello", max_tokens=400, ignore_eos=True)
+        next(stream)
+        front.process.process.send_signal(signal.SIGTERM)
+        *_, last = stream
+    assert (last.usage.output_tokens, last.route.transport) == (400, "nixl")
+    assert front.process.process.wait(DEADLINE_S) == 0
+
+
+def test_a_paired_pod_serves_and_drains(tiny_model):
+    with ExitStack() as stack:
+        pod = Container(cpu_pods("paired", tiny_model)["baton-paired"], stack)
+        for probe in ("startup", "liveness", "readiness"):
+            pod.wait_for(probe)
+        assert_a_stream_outlasts_sigterm(pod)
+
+
+def test_separate_pods_are_alive_alone_and_ready_together(tiny_model):
+    templates = cpu_pods("separate", tiny_model)
+    with ExitStack() as stack:
+        scheduler = Container(templates["baton-scheduler"], stack)
+        scheduler.wait_for("startup")
+        assert scheduler.passes("liveness")
+        assert not scheduler.passes("readiness")
+
+        workers = [Container(templates[f"baton-{role}"], stack, scheduler.address) for role in ("prefill", "decode")]
+        for container in (*workers, scheduler):
+            container.wait_for("startup")
+            container.wait_for("readiness")
+        assert_a_stream_outlasts_sigterm(scheduler)
+
+        for worker in workers:
+            wait_for(lambda worker=worker: not worker.passes("readiness"), "ready without a scheduler")
+            assert worker.passes("liveness")
