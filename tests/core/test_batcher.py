@@ -117,9 +117,9 @@ def test_a_step_that_is_cancelled_in_flight_caches_nothing_and_keeps_its_blocks_
     batcher.plan()
     batcher.draws()
     batcher.cancel(record.attempt)
-    assert batcher.take_news()[2:] == ([], [], 0, 3)
+    assert batcher.take_news()[2:6] == ([], [], 0, 3)
     batcher.commit([Token(1)])
-    assert batcher.take_news() == ([], (), [], [], 0, 0)
+    assert batcher.take_news()[:6] == ([], (), [], [], 0, 0)
 
 
 def test_overlap_feeds_on_pending_tokens_and_wastes_no_step_past_max_tokens():

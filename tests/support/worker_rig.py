@@ -98,6 +98,7 @@ class Member:
         self.peer = fleet_pb2.Peer(worker_id=hello.worker_id, boot_id=hello.boot_id, address=hello.address)
         self.reports, self.attachments, self.orders = [], 0, asyncio.Queue()
         self.task = self.link = None
+        self.drain = asyncio.Event()
         self._permits, forward = None, runner.forward
 
         def gated_forward(plan, threads):
@@ -125,6 +126,14 @@ class Member:
     def cancel(self, record, choices=()):
         cancel = fleet_pb2.Cancel(attempt=attempt_to_proto(record.attempt), choices=choices)
         self.orders.put_nowait(fleet_pb2.Order(cancel=cancel))
+
+    async def check_link(self, source):
+        def results():
+            return [result for report in self.reports for result in report.links_checked]
+
+        earlier = len(results())
+        self.orders.put_nowait(fleet_pb2.Order(check_link=source.peer))
+        return (await until(lambda: results()[earlier:]))[0]
 
     def hang_up(self):
         self.orders.put_nowait(None)
@@ -176,12 +185,18 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
             if not task.cancelled():
                 task.result()
 
-    async def worker(self, *, port=0, lease_ms=600_000, weights="test", **engine):
+    async def worker(self, *, port=0, lease_ms=600_000, weights="test", drain_timeout=600, **engine):
         """By default no lease expires within a test, so that no timeout hides a block that is not let go."""
         runner = runner_for(self.folder, **engine)
-        settings = WorkerSettings(scheduler_address=self.address, kv_transport=self.transport, kv_lease_ms=lease_ms)
-        server, port = open_server("127.0.0.1", port, port_flag="port")
-        hello = worker_module.introduce("decode", None, runner, weights, settings, port)
+        settings = WorkerSettings(
+            scheduler_address=self.address,
+            worker_port=port,
+            kv_transport=self.transport,
+            kv_lease_ms=lease_ms,
+            drain_timeout=drain_timeout,
+        )
+        listener = await worker_module.listen(settings)
+        hello = worker_module.introduce("decode", None, runner, weights, settings, listener.port)
         self.members[hello.boot_id] = member = Member(runner, hello)
 
         def open_slow_link(*arguments):
@@ -189,7 +204,7 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
             return member.link
 
         with mock.patch.object(worker_module, "open_transport", open_slow_link):
-            member.task = asyncio.create_task(worker_module.work(runner, hello, settings, server))
+            member.task = asyncio.create_task(worker_module.work(runner, hello, settings, listener, member.drain))
             await until(lambda: member.reports or member.task.done())
         return member
 
@@ -197,6 +212,9 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
         await until(member.task.done)
         task, member.task = member.task, None
         return task.exception()
+
+    async def close_port(self):
+        await self._server.stop(None)
 
     async def emptied(self):
         await until(lambda: not any(member.held for member in self.members.values() if not member.task.done()))
@@ -213,7 +231,11 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
 
         async def listen():
             async for request in requests:
+                if request.report.load.draining and not any(report.load.draining for report in member.reports):
+                    member.orders.put_nowait(fleet_pb2.Order(no_more_work={}))
                 member.reports.append(request.report)
+            if member.drain.is_set():
+                member.hang_up()
 
         listener = asyncio.create_task(listen())
         context.add_done_callback(lambda _: listener.cancel())

@@ -84,6 +84,6 @@ def test_trace_ids_exist_without_a_collector(headers):
 
 def test_a_protocol_that_is_not_installed_ends_the_start(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:0")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")
-    with pytest.raises(StartError, match="OTEL_EXPORTER_OTLP_PROTOCOL=grpc"), tracing("scheduler"):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+    with pytest.raises(StartError, match="to grpc or http/protobuf"), tracing("scheduler"):
         pass

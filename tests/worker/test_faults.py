@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton_decode.service import QuarantineFull
+from baton_decode.quarantine import QuarantineFull
 from tests.support.worker_rig import Rig, on_loop, record_of, until
 
 

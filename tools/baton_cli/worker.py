@@ -1,4 +1,7 @@
-"""Puts a worker together: one engine, with both services mounted."""
+"""Puts a worker together: one engine, with both services mounted.
+
+It imports no torch at first, so that health checks are answered from the start.
+"""
 
 import asyncio
 import gc
@@ -7,31 +10,49 @@ import socket
 import uuid
 from collections.abc import Callable
 from contextlib import closing
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import grpc
 
 from baton.background import on_thread, unless_stopped
+from baton.core.cost import TYPICAL_CPU, TYPICAL_GPU
 from baton.core.events import News
 from baton.engine.loop import EngineLoop
-from baton.engine.runner import Runner
-from baton.engine.startup import load_runner
 from baton.grammar.constraints import Grammars
 from baton.models.source import fetch
 from baton.rpc.endpoints import join_address, open_server
+from baton.rpc.health import Health
+from baton.rpc.late_services import LateServices
 from baton.rpc.protocol import PROTOCOL
-from baton.rpc.records import attempt_from_proto
 from baton.rpc.stubs import fleet_pb2
 from baton.rpc.stubs.prefill_pb2_grpc import add_PrefillServiceServicer_to_server
 from baton.rpc.stubs.record_pb2 import Fingerprint
 from baton.settings import EngineSettings, ModelSettings, WorkerSettings
 from baton.transfer import open_transport
+from baton.worker.device_use import gauge_for
+from baton.worker.draining import leave_fleet
 from baton.worker.link import Outbox, stay_attached
 from baton.worker.parts import Worker
-from baton_decode.service import DecodeService
-from baton_prefill.service import PrefillService
+from baton.worker.vitals import Vitals
+from baton_cli.worker_services import Services
+
+if TYPE_CHECKING:
+    from baton.engine.runner import Runner
 
 Role = Literal["prefill", "decode"]
+
+
+class Listener(NamedTuple):
+    """A worker's server, which runs before its services exist."""
+
+    server: grpc.aio.Server
+    port: int
+    health: Health
+    services: LateServices
+
+
+class _Drained(Exception):
+    """Ends all of a worker's tasks."""
 
 
 async def serve(
@@ -41,28 +62,45 @@ async def serve(
     settings: WorkerSettings,
     stop: asyncio.Event,
     progress: Callable[[str], None],
+    drain: asyncio.Event | None = None,
 ) -> None:
-    """Loads the model and works for the scheduler until `stop` is set. `progress` is called from any thread."""
+    """Loads the model and works for the scheduler, until `stop` is set or the drain that `drain` begins is over.
 
-    def load() -> tuple[Runner, str]:
+    `progress` is called from any thread.
+    """
+    drain = drain or asyncio.Event()
+
+    def load() -> tuple["Runner", str]:
+        from baton.engine.startup import load_runner
+
         checkpoint = fetch(model, weights=model.load_format != "dummy")
         return load_runner(checkpoint, model, engine, progress), checkpoint.identity
 
     async def load_and_work() -> None:
-        # Before the load, so that a taken port ends the start at once.
-        server, port = open_server(settings.host, settings.worker_port, port_flag="--worker-port")
-        runner, weights = await on_thread("load", load)
+        listener = await listen(settings)  # before the load, so that a taken port ends the start at once
+        if not (loaded := await unless_stopped(on_thread("load", load), drain)):
+            return
+        runner, weights = loaded
         # A full collection would otherwise walk all of torch and transformers, between two steps.
         gc.collect()
         gc.freeze()
         progress(f"joining the scheduler at {settings.scheduler_address}")
-        await work(runner, introduce(role, settings.worker_id, runner, weights, settings, port), settings, server)
+        hello = introduce(role, settings.worker_id, runner, weights, settings, listener.port)
+        await work(runner, hello, settings, listener, drain)
 
     await unless_stopped(load_and_work(), stop)
 
 
+async def listen(settings: WorkerSettings) -> Listener:
+    server, port = open_server(settings.host, settings.worker_port, port_flag="--worker-port")
+    listener = Listener(server, port, Health(server), LateServices(server))
+    await listener.health.publish(ready=False)
+    await server.start()
+    return listener
+
+
 def introduce(
-    role: Role, worker_id: str | None, runner: Runner, weights: str, settings: WorkerSettings, port: int
+    role: Role, worker_id: str | None, runner: "Runner", weights: str, settings: WorkerSettings, port: int
 ) -> fleet_pb2.Hello:
     boot_id, limits = uuid.uuid4().hex, runner.limits
     return fleet_pb2.Hello(
@@ -84,6 +122,7 @@ def introduce(
         max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=limits.max_num_batched_tokens,
         max_model_len=limits.max_model_len,
+        block_bytes=runner.pool[0].nbytes,
     )
 
 
@@ -95,17 +134,29 @@ def advertised_address(settings: WorkerSettings, port: int) -> str:
     return join_address(socket.gethostname() if listens_everywhere else settings.host, port)
 
 
-async def work(runner: Runner, hello: fleet_pb2.Hello, settings: WorkerSettings, server: grpc.aio.Server) -> None:
-    """Runs until it is cancelled, or raises the first failure of any of its threads and tasks."""
+async def work(
+    runner: "Runner", hello: fleet_pb2.Hello, settings: WorkerSettings, listener: Listener, drain: asyncio.Event
+) -> None:
+    """Runs until it is cancelled or drained, or raises the first failure of any of its threads and tasks."""
+    from baton.transfer.probe import Probe
+
     loop = asyncio.get_running_loop()
     news: asyncio.Queue[News] = asyncio.Queue()  # emptied without waiting for anything
 
     def publish(item: News) -> None:
         loop.call_soon_threadsafe(news.put_nowait, item)
 
+    async def drain_when_asked(services: Services, outbox: Outbox) -> None:
+        await drain.wait()
+        await listener.health.publish(ready=False)
+        await leave_fleet(services, outbox, settings.drain_timeout)
+        raise _Drained
+
+    gauge = gauge_for(runner)
+    hello.MergeFrom(fleet_pb2.Hello(hardware=gauge.hardware, versions=gauge.versions))
     grammars = Grammars(wake=lambda: engine.wake())
     engine: EngineLoop = EngineLoop(runner, publish, grammars)
-    transport = open_transport(settings.kv_transport, runner.pool, hello.boot_id, server)
+    transport = open_transport(settings.kv_transport, runner.pool, hello.boot_id, listener.services)
     with closing(transport), closing(grammars):
         stepping = on_thread("engine", engine.run)
         try:
@@ -115,57 +166,26 @@ async def work(runner: Runner, hello: fleet_pb2.Hello, settings: WorkerSettings,
                     boot_id=hello.boot_id,
                     fingerprint=hello.fingerprint,
                     block_count=runner.block_count,
-                    block_bytes=runner.pool[0].nbytes,
+                    block_bytes=hello.block_bytes,
                     lease_term_s=settings.kv_lease_ms / 1000,
                     post=engine.post,
                     outbox=Outbox(),
                     transport=transport,
+                    probe=Probe(runner.pool),
                     tasks=tasks,
                 )
-                services = _Services(worker, grammars)
-                add_PrefillServiceServicer_to_server(services.prefill, server)
-                await server.start()
+                vitals = Vitals(gauge, TYPICAL_GPU if runner.pool.is_cuda else TYPICAL_CPU, worker.outbox)
+                services = Services(worker, grammars, vitals, listener.health)
+                add_PrefillServiceServicer_to_server(services.prefill, listener.services)  # type: ignore[arg-type]
+                tasks.create_task(vitals.keep_reporting())
+                tasks.create_task(drain_when_asked(services, worker.outbox))
                 tasks.create_task(services.relay(news))
                 tasks.create_task(stay_attached(settings.scheduler_address, hello, worker.outbox, services))
                 await asyncio.shield(stepping)
         except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            if not isinstance(first := failures.exceptions[0], _Drained):
+                raise first from None
         finally:
             engine.stop()
-            await server.stop(None)
+            await listener.server.stop(None)
             await asyncio.wait((stepping,))
-
-
-class _Services:
-    """Gives each order and each of the engine's events to the service whose attempt it is."""
-
-    def __init__(self, worker: Worker, grammars: Grammars) -> None:
-        self.prefill, self.decode = PrefillService(worker), DecodeService(worker)
-        self._worker, self._grammars = worker, grammars
-
-    async def relay(self, queue: asyncio.Queue[News]) -> None:
-        while True:
-            news = await queue.get()
-            self._worker.outbox.add_news(news)
-            for event in news.events:
-                (self.prefill if event.attempt in self.prefill else self.decode).hear(event)
-
-    def learn(self, vocabulary: fleet_pb2.GetVocabularyResponse) -> None:
-        if vocabulary.tokens:
-            self._grammars.learn(vocabulary.tokens, vocabulary.end_token_ids)
-
-    def attached(self) -> None:
-        self._worker.post(lambda batcher: batcher.pool.restate_cache())
-
-    def obey(self, order: fleet_pb2.Order) -> None:
-        if order.HasField("prefill"):
-            self.prefill.start(order.prefill)
-        elif order.HasField("decode"):
-            self.decode.start(order.decode)
-        elif order.HasField("cancel"):
-            attempt = attempt_from_proto(order.cancel.attempt)
-            (self.prefill if attempt in self.prefill else self.decode).cancel(attempt, tuple(order.cancel.choices))
-
-    def detached(self) -> None:
-        self.prefill.drop_all()
-        self.decode.drop_all()

@@ -16,7 +16,7 @@ from baton.rpc.stubs.fleet_pb2 import Peer
 from baton.rpc.stubs.prefill_pb2 import AllRead, HandOffRequest, HandOffResponse, Renewal
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
 from baton.transfer.interface import Source, TransferError
-from baton.worker.job import Job
+from baton.worker.job import Copy, Job
 from baton.worker.messages import offer_from_proto, verdict_from_proto
 from baton.worker.parts import Worker, now_s, wait_for_change
 from baton_decode.sources import SourceLost, Sources
@@ -32,7 +32,8 @@ class Pull:
         self._requests: asyncio.Queue[HandOffRequest] = asyncio.Queue()  # at most a term's renewals
         self._requests.put_nowait(HandOffRequest(open=attempt_to_proto(job.record.attempt)))
         self._source: Source | None = None
-        self._last_offer_s = 0.0
+        self._last_offer_s = self._reserved_s = 0.0
+        self._reading_s = 0.0  # of all reads together
 
     def cancel(self, choices: Collection[int] = ()) -> None:
         self.hand_off.cancel(choices)
@@ -42,6 +43,7 @@ class Pull:
         match event:
             case Reserved():
                 self.hand_off.reserved(event)
+                self._reserved_s = now_s()
             case Recalled():
                 self.hand_off.end(Verdict(Outcome.PREEMPTED, MADE_ROOM))
             case Returned():
@@ -86,7 +88,8 @@ class Pull:
 
     def _adopt(self, first_tokens: tuple[Emitted, ...]) -> None:
         kv_bytes = self.hand_off.blocks_read * self._worker.block_bytes
-        self._job.handed_off(self._peer.worker_id, kv_bytes, (now_s() - self._last_offer_s) * 1000)
+        copy = Copy(self._peer.worker_id, kv_bytes, self._reading_s, self._last_offer_s, self._reserved_s)
+        self._job.handed_off(copy)
         self._worker.post(lambda batcher: batcher.adopt(self._job.record.attempt, first_tokens))
 
     def _release(self, pin: tuple[int, ...]) -> Callable[[Batcher], None]:
@@ -97,12 +100,14 @@ class Pull:
         return release
 
     async def _read(self, source: Source, read: Read) -> None:
+        started_s = now_s()
         try:
             await asyncio.wrap_future(self._worker.transport.read(source, *read))
         except TransferError as error:
             self.hand_off.read_ended(str(error))
         else:
             self.hand_off.read_ended()
+            self._reading_s += now_s() - started_s
         self._changed.set()
 
     async def _talk(self, sources: Sources) -> None:

@@ -1,23 +1,17 @@
 """Generates records to their end, from a prompt that is pulled from another worker or computed here."""
 
-import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from baton.core.events import Admitted, Ended, Event, Prefilled, Returned
+from baton.core.events import Admitted, Emitted, Ended, Event, Prefilled, Returned
 from baton.core.request import Attempt
+from baton.core.steps import Step
 from baton.rpc.stubs import fleet_pb2
 from baton.worker.job import Job
 from baton.worker.parts import Worker
+from baton_decode.link_check import LinkChecks
 from baton_decode.pull import Pull
+from baton_decode.quarantine import Quarantine
 from baton_decode.sources import Sources
-
-# A read that outlasts its hand-off by so many lease terms is stuck. Only an exit gets its blocks back.
-STUCK_AFTER_TERMS = 3
-MOST_STUCK_SHARE = 0.25  # of the pool
-
-
-class QuarantineFull(Exception):
-    """Ends the worker, so that it can be started afresh."""
 
 
 class DecodeService:
@@ -26,7 +20,19 @@ class DecodeService:
         self._sources = Sources(worker)
         self._pulls: dict[Attempt, Pull] = {}
         self._jobs: dict[Attempt, Job] = {}  # those that the engine runs
-        self._stuck_blocks = 0
+        self._traced: dict[Attempt, Job] = {}  # those of them that generate, and whose spans are kept
+        self._quarantine = Quarantine(worker)
+        self._link_checks = LinkChecks(worker, self._sources, self._quarantine)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._pulls or self._jobs)
+
+    def job(self, attempt: Attempt) -> Job | None:
+        return self._jobs.get(attempt)
+
+    def check_link(self, source: fleet_pb2.Peer) -> None:
+        self._worker.tasks.create_task(self._link_checks.run(source))
 
     def start(self, order: fleet_pb2.Decode) -> None:
         if order.HasField("source"):
@@ -57,29 +63,30 @@ class DecodeService:
                     job.admitted()
                 case Prefilled():
                     job.prefilled(event)
-                    job.begin("decode")
+                    self._begin_decode(job)
                 case Returned():
                     job.give_back(event)
                 case Ended():
+                    self._traced.pop(event.attempt, None)
                     self._jobs.pop(event.attempt).end()
+
+    def hear_tokens(self, tokens: Iterable[Emitted], step: Step) -> None:
+        if self._traced:
+            for emitted in tokens:
+                if job := self._traced.get(emitted.attempt):
+                    job.emitted(emitted, step)
+
+    def _begin_decode(self, job: Job) -> None:
+        job.begin_decode()
+        if job.traced:
+            self._traced[job.record.attempt] = job
 
     async def _take_over(self, job: Job, pull: Pull) -> None:
         adopted = await pull.settle(self._sources)
         del self._pulls[job.record.attempt]
         if adopted:
-            job.begin("decode")
+            self._begin_decode(job)
             self._jobs[job.record.attempt] = job
             return
         job.end()
-        try:
-            await asyncio.wait_for(pull.drain(), STUCK_AFTER_TERMS * self._worker.lease_term_s)
-        except TimeoutError:
-            await self._bear_stuck_read(pull)
-
-    async def _bear_stuck_read(self, pull: Pull) -> None:
-        blocks, total = len(pull.hand_off.pinned), self._worker.block_count
-        self._stuck_blocks += blocks
-        if self._stuck_blocks > MOST_STUCK_SHARE * total:
-            raise QuarantineFull(f"{self._stuck_blocks} of {total} KV blocks are held by reads that do not end")
-        await pull.drain()
-        self._stuck_blocks -= blocks
+        await self._quarantine.wait_out(self._worker.tasks.create_task(pull.drain()), len(pull.hand_off.pinned))

@@ -13,11 +13,19 @@ from baton.core.roster import MADE_ROOM
 from baton.core.sequence import Part
 from baton.rpc.records import attempt_from_proto
 from baton.rpc.stubs import record_pb2
-from baton.rpc.stubs.prefill_pb2 import HandOffRequest, HandOffResponse, WatchRequest, WatchResponse
+from baton.rpc.stubs.prefill_pb2 import (
+    HandOffRequest,
+    HandOffResponse,
+    LendPatternRequest,
+    LendPatternResponse,
+    WatchRequest,
+    WatchResponse,
+)
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceServicer
 from baton.worker.job import Job
 from baton.worker.messages import offer_to_proto, verdict_to_proto
 from baton.worker.parts import Worker, now_s, wait_for_change
+from baton_prefill.patterns import Patterns
 
 
 @dataclass
@@ -37,9 +45,19 @@ class PrefillService(PrefillServiceServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._prompts: dict[Attempt, _Prompt] = {}
+        self._patterns = Patterns(worker)
+        self._readers: set[Attempt] = set()  # whose calls are open
 
     def __contains__(self, attempt: Attempt) -> bool:
         return attempt in self._prompts
+
+    @property
+    def idle(self) -> bool:
+        """Whether every lease has ended, and its reader has been sent the verdict."""
+        return not self._readers and all(prompt.lease.verdict for prompt in self._prompts.values())
+
+    def job(self, attempt: Attempt) -> Job | None:
+        return self._prompts[attempt].job if attempt in self._prompts else None
 
     def start(self, message: record_pb2.Record) -> None:
         prompt = self._prompt(attempt_from_proto(message.attempt))
@@ -54,7 +72,7 @@ class PrefillService(PrefillServiceServicer):
 
     def drop_all(self) -> None:
         for prompt in self._prompts.values():
-            prompt.end(Verdict(Outcome.FAILED, "the prefill worker lost the scheduler"))
+            prompt.end(Verdict(Outcome.FAILED, "the prefill worker has left the fleet"))
 
     def hear(self, event: Event) -> None:
         prompt = self._prompts[event.attempt]
@@ -80,6 +98,16 @@ class PrefillService(PrefillServiceServicer):
         yield WatchResponse(fingerprint=worker.fingerprint, transport_metadata=worker.transport.metadata)
         await asyncio.Future()
 
+    async def LendPattern(
+        self, request: LendPatternRequest, context: grpc.aio.ServicerContext[LendPatternRequest, LendPatternResponse]
+    ) -> AsyncIterator[LendPatternResponse]:
+        returned = asyncio.Event()
+        context.add_done_callback(lambda _: returned.set())  # type: ignore[arg-type]
+        if not (blocks := await self._patterns.lend(request.seed, request.most_blocks, returned)):
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "it has no KV block to spare")
+        yield LendPatternResponse(blocks=blocks, site=await self._worker.probe.site())
+        await asyncio.Future()
+
     async def HandOff(
         self,
         request_iterator: AsyncIterator[HandOffRequest],
@@ -98,6 +126,8 @@ class PrefillService(PrefillServiceServicer):
         # Not a `finally`: when a call is cancelled during a write, grpcio leaves this generator suspended.
         context.add_done_callback(lambda _: listener.cancel())  # type: ignore[arg-type]
         listener.add_done_callback(lambda _: prompt.end(Verdict(Outcome.NEEDLESS)))
+        self._readers.add(prompt.lease.attempt)
+        context.add_done_callback(lambda _: self._readers.discard(prompt.lease.attempt))  # type: ignore[arg-type]
         while True:
             yield (response := await prompt.responses.get())
             if response.HasField("verdict"):

@@ -15,6 +15,7 @@ from baton.core.pool import BlockPool
 from baton.core.request import MAX_CHOICES, Attempt, Record, Token
 from baton.core.roster import Roster
 from baton.core.sequence import Part, Sequence
+from baton.core.steps import Delay, PromptChunk, Step, Work
 
 
 class Limits(Protocol):
@@ -37,6 +38,10 @@ class _Step:
     copies: list[tuple[int, int]] = field(default_factory=list)
     rows: list[Sequence] = field(default_factory=list)  # one for each logit row
     drawn: list[tuple[Sequence, tuple[int, ...]]] = field(default_factory=list)  # one draw for each of those choices
+    prompt_chunks: list[PromptChunk] = field(default_factory=list)
+    latecomers: dict[Attempt, Delay] = field(default_factory=dict)
+    admitted: int = 0
+    masked: bool = False
 
     def add(self, sequence: Sequence, token_ids: list[int]) -> None:
         start = sequence.planned
@@ -47,6 +52,15 @@ class _Step:
         self.sequences.append(sequence)
         if samples:
             self.rows.append(sequence)
+        if not sequence.prefilled:
+            self.prompt_chunks.append(PromptChunk(sequence.record.attempt, start, len(token_ids)))
+        if sequence.sat_out:
+            self.latecomers[sequence.record.attempt], sequence.sat_out = sequence.sat_out, None
+
+    def work(self) -> Work:
+        tokens = len(self.chunks) + sum(chunk.tokens - 1 for chunk in self.prompt_chunks)
+        plan = StepPlan(self.chunks, self.copies)
+        return Work(plan, tokens, self.admitted, self.prompt_chunks, self.latecomers, self.masked)
 
 
 class Batcher:
@@ -58,7 +72,8 @@ class Batcher:
         self._tokens: list[Emitted] = []
         self._roster = Roster(self.pool, limits.block_size, limits.max_num_seqs, self._events)
         self._steps: deque[_Step] = deque()
-        self._load = (0, 0)
+        self._load = (0, 0, 0)
+        self._admitted = 0  # since the last step was planned
 
     def submit(self, record: Record, part: Part = Part.WHOLE) -> None:
         sequence = Sequence.of(record, part)
@@ -80,17 +95,25 @@ class Batcher:
         sequence.computed = len(sequence.token_ids)
         self._roster.index(sequence)
         self._fork(sequence, first_tokens)
+        self._admitted += 1
+
+    def borrow(self, most: int) -> list[int]:
+        """Up to so many blocks that no request needs at present, in order. They go back with `pool.release`."""
+        spare = self.pool.available - len(self._roster.running)
+        return sorted(self.pool.allocate() for _ in range(min(most, (spare + 1) // 2)))
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run until a commit or a call from outside."""
         for sequence in self._roster.admit():
             sequence.prepare_sampling(self._constraints)
-        step = _Step()
+            self._admitted += 1
+        step = _Step(admitted=self._admitted)
         prompts = self._seat(step)
         self._share_budget(step, prompts)
         if not step.chunks:
             return None
         self._steps.append(step)
+        self._admitted = 0
         return StepPlan(step.chunks, step.copies)
 
     def draws(self) -> list[Draw]:
@@ -106,6 +129,7 @@ class Batcher:
                 self._events.append(Failed(sequence.record.attempt, str(error)))
                 self._roster.end(sequence)
                 continue
+            step.masked |= mask is not None
             record, choices, position = sequence.record, sequence.choices, len(sequence.token_ids)
             is_last = position + 1 - len(record.prompt_ids) >= record.max_tokens
             if not is_last and len(choices) == 1 and sequence.part is Part.WHOLE:
@@ -116,7 +140,7 @@ class Batcher:
             step.drawn.append((sequence, choices))
         return draws
 
-    def commit(self, tokens: Iterable[Token]) -> None:
+    def commit(self, tokens: Iterable[Token]) -> Work:
         """Takes in the oldest step in flight, which has ended, with a token for each of its draws."""
         step = self._steps.popleft()
         self._commit_blocks(step)
@@ -131,17 +155,18 @@ class Batcher:
                 first_tokens = [sequence.emit(choice, next(sampled)) for choice in choices]
                 if not sequence.ended:
                     self._end_prefill(sequence, first_tokens)
+        return step.work()
 
     @property
     def has_events(self) -> bool:
         return bool(self._events)
 
-    def take_news(self) -> News | None:
-        load = (len(self._roster.running), self.pool.held)
+    def take_news(self, step: Step | None = None) -> News | None:
+        load = (len(self._roster.running), self.pool.held, len(self._roster.waiting))
         evicted, cached = self.pool.take_changes()
-        if not (self._tokens or self._events or evicted or cached or load != self._load):
+        if not (step or self._tokens or self._events or evicted or cached or load != self._load):
             return None
-        news = News(self._tokens, tuple(self._events), evicted, cached, *load)
+        news = News(self._tokens, tuple(self._events), evicted, cached, *load, step)
         self._tokens, self._load = [], load
         self._events.clear()
         return news
@@ -171,17 +196,21 @@ class Batcher:
             if not known and sequence.draw is None:
                 continue
             if sequence.constraint is not None and not sequence.constraint.ready():
+                sequence.sat_out = Delay.GRAMMAR
                 continue
             seats -= 1
             draws -= len(sequence.choices)
             if seats < 0 or draws < 0:
-                break
+                sequence.sat_out = Delay.SEAT
+                continue
             if known and not sequence.prefilled:
                 prompts.append(sequence)
                 continue
             has_slot = start < len(sequence.blocks) * block_size and not sequence.shares_last_block
             if has_slot or self._roster.extend(sequence, step.copies):
                 step.add(sequence, [sequence.token_ids[start] if sequence.draw is None else pending(sequence.draw)])
+            else:
+                sequence.sat_out = Delay.BLOCKS
         return prompts
 
     def _share_budget(self, step: _Step, prompts: list[Sequence]) -> None:

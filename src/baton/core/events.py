@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from baton.core.request import Attempt, Finish, Token
+from baton.core.steps import Step
 
 
 class Emitted(NamedTuple):
@@ -85,3 +86,5 @@ class News(NamedTuple):
     cached_hashes: Sequence[bytes]
     running: int
     blocks_held: int
+    waiting: int = 0
+    step: Step | None = None  # the one that has just ended

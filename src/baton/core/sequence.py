@@ -7,6 +7,7 @@ from baton.core.constraint import Constraint, ConstraintFactory
 from baton.core.events import Emitted
 from baton.core.penalties import Penalties, edits_logits
 from baton.core.request import Finish, Record, Token
+from baton.core.steps import Delay
 
 
 class Part(Enum):
@@ -39,6 +40,7 @@ class Sequence:
     draw: int | None = None  # its index among the draws in flight, if the next step may feed on that token
     prefilled: bool = False
     shares_last_block: bool = False  # with other choices, though it is partial: it must be copied before a write
+    sat_out: Delay | None = None  # why it has missed steps since its last
     recalled: bool = False
     ended: bool = False
     penalties: Penalties | None = None

@@ -1,28 +1,40 @@
 """The engine's thread: the only one that touches the batcher, the block pool and the runner."""
 
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
 
 from baton.core.batcher import Batcher
 from baton.core.constraint import ConstraintFactory
 from baton.core.events import News
-from baton.engine.runner import Launched, Runner
+from baton.core.steps import Step
+
+if TYPE_CHECKING:  # a worker answers health checks before it imports torch
+    from baton.engine.runner import Launched, Runner
 
 Command = Callable[[Batcher], None]
+
+
+class _InFlight(NamedTuple):
+    launched: "Launched"
+    started_s: float
+    draws_s: float
 
 
 class EngineLoop:
     """Other threads `post` commands. `publish` is called on the engine's thread, and must not block."""
 
     def __init__(
-        self, runner: Runner, publish: Callable[[News], None], constraints: ConstraintFactory | None = None
+        self, runner: "Runner", publish: Callable[[News], None], constraints: ConstraintFactory | None = None
     ) -> None:
         self._runner = runner
         self._publish = publish
         self._batcher = Batcher(runner.block_count, runner.limits, constraints)
         # Bounded by the scheduler, which gives a worker only so much work, each with a few commands.
         self._commands: SimpleQueue[Command] = SimpleQueue()
-        self._launched: Launched | None = None
+        self._in_flight: _InFlight | None = None
+        self._last_ended_s = 0.0
         self._stopped = False
 
     def post(self, command: Command) -> None:
@@ -48,6 +60,7 @@ class EngineLoop:
         batcher, runner = self._batcher, self._runner
         while not self._commands.empty():
             self._commands.get()(batcher)
+        started_s = time.monotonic()
         plan = batcher.plan()
         # A hand-off waits for news such as a reservation, which must not sit out the step.
         changed = self._tell(only_events=plan is not None)
@@ -55,23 +68,27 @@ class EngineLoop:
             return self._commit() or changed
         runner.forward(plan, runner.threads)
         self._commit()
-        self._launched = runner.sample(batcher.draws())
+        drawing_s = time.monotonic()
+        draws = batcher.draws()
+        draws_s = time.monotonic() - drawing_s
+        self._in_flight = _InFlight(runner.sample(draws), max(started_s, self._last_ended_s), draws_s)
         if not runner.overlaps:
             self._commit()
         return True
 
     def _commit(self) -> bool:
-        launched, self._launched = self._launched, None
-        if launched is None:
+        step, self._in_flight = self._in_flight, None
+        if step is None:
             return False
-        self._batcher.commit(launched.wait())  # the only line that waits for the device
-        self._tell()
+        work = self._batcher.commit(step.launched.wait())  # the only line that waits for the device
+        self._last_ended_s = time.monotonic()
+        self._tell(Step(work, step.started_s, self._last_ended_s, step.draws_s))
         return True
 
-    def _tell(self, *, only_events: bool = False) -> bool:
+    def _tell(self, step: Step | None = None, *, only_events: bool = False) -> bool:
         if only_events and not self._batcher.has_events:
             return False
-        news = self._batcher.take_news()
+        news = self._batcher.take_news(step)
         if news:
             self._publish(news)
         return news is not None

@@ -5,16 +5,19 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import structlog
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, SpanKind
 from opentelemetry.util.types import Attributes
 
 from baton.errors import StartError
+
+log = structlog.get_logger()
 
 FLUSH_TIMEOUT_S = 1.0
 
@@ -23,15 +26,13 @@ _tracer = trace.get_tracer("baton")
 
 @contextmanager
 def tracing(service: str) -> Iterator[None]:
-    """Exports this process's spans as `baton-<service>`, if the OTEL_* variables name an endpoint. Enter it once."""
+    """Exports this process's spans as `baton-<service>`, if the OTEL_* variables ask for that. Enter it once."""
     if not _exports():
         yield
         return
-    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
-
     resource = Resource.create({SERVICE_NAME: f"baton-{service}"}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    provider.add_span_processor(BatchSpanProcessor(_exporter()))
     trace.set_tracer_provider(provider)
     try:
         yield
@@ -77,14 +78,29 @@ def trace_id_of(span: Span) -> str:
 
 
 def _exports() -> bool:
-    if not _otlp_variable("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER", "").lower() == "none":
+    """Unlike OpenTelemetry's default, nothing is sent unless an endpoint or the exporter is named."""
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
-    if (protocol := _otlp_variable("PROTOCOL")) not in (None, "grpc"):
-        raise StartError(
-            f"Traces are exported over OTLP/gRPC, not {protocol}: set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
-            " and name the collector's gRPC port (usually 4317) as the endpoint."
-        )
-    return True
+    exporters = {name.strip() for name in os.environ.get("OTEL_TRACES_EXPORTER", "").lower().split(",")} - {""}
+    if unknown := exporters - {"otlp", "none"}:
+        log.warning("OTEL_TRACES_EXPORTER takes otlp or none; the rest is ignored", ignored=sorted(unknown))
+    return "none" not in exporters and ("otlp" in exporters or _otlp_variable("ENDPOINT") is not None)
+
+
+def _exporter() -> SpanExporter:
+    match (_otlp_variable("PROTOCOL") or "grpc").strip().lower():
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return over_grpc.OTLPSpanExporter()
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+            return over_http.OTLPSpanExporter()
+        case other:
+            raise StartError(
+                f"Traces cannot be exported over {other}: set OTEL_EXPORTER_OTLP_PROTOCOL to grpc or http/protobuf."
+            )
 
 
 def _otlp_variable(name: str) -> str | None:

@@ -4,14 +4,17 @@ from typing import TYPE_CHECKING, Literal
 
 import grpc
 
+from baton.rpc.late_services import LateServices
 from baton.transfer.interface import Transport
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def open_transport(name: Literal["nixl", "grpc"], pool: "Tensor", boot_id: str, server: grpc.aio.Server) -> Transport:
-    """Call it on the event loop, before `server` starts. `pool` is contiguous, and its first dimension is the block."""
+def open_transport(
+    name: Literal["nixl", "grpc"], pool: "Tensor", boot_id: str, server: grpc.aio.Server | LateServices
+) -> Transport:
+    """Call it on the event loop. `pool` is contiguous, and its first dimension is the block."""
     # Imported here, so that the interface can be had without torch.
     from baton.transfer.over_grpc import GrpcTransport
     from baton.transfer.over_nixl import NixlTransport

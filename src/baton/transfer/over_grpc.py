@@ -2,22 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import torch
 from torch import Tensor
 
 from baton.rpc.endpoints import open_channel
+from baton.rpc.late_services import LateServices
 from baton.rpc.stubs.transfer_pb2 import ReadBlocksRequest, ReadBlocksResponse
 from baton.rpc.stubs.transfer_pb2_grpc import TransferServiceServicer, TransferServiceStub
 from baton.rpc.stubs.transfer_pb2_grpc import add_TransferServiceServicer_to_server as mount
 from baton.transfer.blocks import check_blocks, check_read, describe, running_future
 from baton.transfer.interface import Source, TransferError
-
-T = TypeVar("T")
+from baton.transfer.pool_thread import PoolThread
 
 MESSAGE_BYTES = 2**20
 
@@ -26,13 +26,14 @@ class PoolBytes:
     """A pool seen as a list of blocks laid end to end. Copies run on one thread, so as not to hold up the loop."""
 
     def __init__(self, pool: Tensor) -> None:
-        self._rows = pool.view(len(pool), -1).view(torch.uint8)  # [block, byte]
-        # A stream of its own: on the engine's, each copy would wait for the steps that are queued.
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="transfer")
+        self._thread = PoolThread(pool, "transfer")
+        self._rows = self._thread.rows
 
     async def load(self, blocks: Sequence[int], start: int, end: int) -> bytes:
-        return await self._copy(lambda: b"".join(part.cpu().numpy().data for part in self._parts(blocks, start, end)))
+        def read() -> bytes:
+            return b"".join(part.cpu().numpy().data for part in self._parts(blocks, start, end))
+
+        return await self._thread.run(read)
 
     async def store(self, blocks: Sequence[int], start: int, data: bytes) -> None:
         def write() -> None:
@@ -44,26 +45,12 @@ class PoolBytes:
                 else:
                     part.numpy()[:] = piece.numpy()  # torch would start a team of threads, which spin afterwards
 
-        await self._copy(write)
+        await self._thread.run(write)
 
     def _parts(self, blocks: Sequence[int], start: int, end: int) -> list[Tensor]:
         size = self._rows.shape[1]
         indices = range(start // size, -(-end // size))
         return [self._rows[blocks[i], max(start - i * size, 0) : end - i * size] for i in indices]
-
-    async def _copy(self, copy: Callable[[], T]) -> T:
-        @torch.inference_mode()  # the engine may have made the pool in this mode, and only in it may it be written
-        def fenced() -> T:
-            if self._stream is None:
-                return copy()
-            # For good: `torch.cuda.stream` would switch back to GPU 0, and make a context there.
-            torch.cuda.set_device(self._stream.device)
-            torch.cuda.set_stream(self._stream)
-            result = copy()
-            self._stream.synchronize()
-            return result
-
-        return await asyncio.wrap_future(self._thread.submit(fenced))
 
 
 class GrpcTransport(TransferServiceServicer):
@@ -71,7 +58,7 @@ class GrpcTransport(TransferServiceServicer):
 
     name = "grpc"
 
-    def __init__(self, pool: Tensor, boot_id: str, server: grpc.aio.Server) -> None:
+    def __init__(self, pool: Tensor, boot_id: str, server: grpc.aio.Server | LateServices) -> None:
         self._pool = describe(self.name, pool)
         self.metadata = self._pool.SerializeToString()
         self._bytes = PoolBytes(pool)
@@ -80,7 +67,7 @@ class GrpcTransport(TransferServiceServicer):
         self._channels: dict[str, grpc.aio.Channel] = {}  # by boot id
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
-        mount(self, server)
+        mount(self, server)  # type: ignore[arg-type]
 
     def serving(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -15,7 +15,6 @@ from torch import Tensor
 from baton.rpc.stubs.transfer_pb2 import PoolMetadata
 from baton.transfer.blocks import Run, check_read, merge, running_future
 from baton.transfer.interface import Source, TransferError
-from baton.transfer.link_check import LinkCheck
 from baton.transfer.nixl_agent import Agent, Handle
 
 log = structlog.get_logger()
@@ -36,7 +35,6 @@ class Read:
     runs: list[Run]
     future: Future[None]
     handle: Handle = None
-    posted_s: float = 0
 
 
 class NixlTransport:
@@ -115,7 +113,6 @@ class NixlTransport:
     def _poll(self, agent: Agent) -> None:
         reads: list[Read] = []
         leaving: set[str] = set()
-        links = LinkCheck()
         give_up_at = math.inf
         while True:
             self._wake.clear()
@@ -125,10 +122,9 @@ class NixlTransport:
                 self._forgotten.clear()
                 serving, closed = self._hand_offs > 0, self._closed
             agent.advance()
-            reads = [read for read in reads + asked if _advance(agent, read, leaving, links)]
+            reads = [read for read in reads + asked if _advance(agent, read, leaving)]
             for boot_id in leaving - {read.boot_id for read in reads}:
                 agent.drop(boot_id)
-                links.forget(boot_id)
                 leaving.remove(boot_id)
             if closed:
                 give_up_at = min(give_up_at, time.monotonic() + CLOSE_GRACE_S)
@@ -143,11 +139,10 @@ class NixlTransport:
             read.future.set_exception(TransferError("the transport is closed"))
 
 
-def _advance(agent: Agent, read: Read, leaving: set[str], links: LinkCheck) -> bool:
+def _advance(agent: Agent, read: Read, leaving: set[str]) -> bool:
     """Posts or polls a read, and says whether it is still open."""
     try:
         if read.handle is None:
-            read.posted_s = time.monotonic()
             read.handle = agent.post(read.boot_id, read.source, read.runs)
         if not agent.has_finished(read.handle):
             return True
@@ -156,8 +151,5 @@ def _advance(agent: Agent, read: Read, leaving: set[str], links: LinkCheck) -> b
         # A fresh error: the traceback of this one holds NIXL objects, which must not be freed on another thread.
         read.future.set_exception(TransferError(str(error)))
     else:
-        if read.source.HasField("gpu") and agent.pool.HasField("gpu"):
-            size = sum(run.blocks for run in read.runs) * read.source.block_bytes
-            links.record(read.boot_id, size, time.monotonic() - read.posted_s)
         read.future.set_result(None)
     return False

@@ -28,6 +28,20 @@ class Outbox:
         self._cache_changes: dict[bytes, bool] = {}  # whether each name is now cached
         self._load = fleet_pb2.Load()
         self._filled = asyncio.Event()
+        self.closed = False
+
+    @property
+    def draining(self) -> bool:
+        return self._load.draining
+
+    def announce_draining(self) -> None:
+        self._load.draining = True
+        self._filled.set()
+
+    def close(self) -> None:
+        """Makes the next report the last."""
+        self.closed = True
+        self._filled.set()
 
     @property
     def report(self) -> fleet_pb2.Report:
@@ -45,6 +59,12 @@ class Outbox:
         self._cache_changes.update(dict.fromkeys(news.evicted_hashes, False))
         self._cache_changes.update(dict.fromkeys(news.cached_hashes, True))
         self._load.running, self._load.kv_blocks_held = news.running, news.blocks_held
+        self._load.waiting = news.waiting
+        if step := news.step:
+            steps = self.report.steps
+            steps.tokens.append(step.work.tokens)
+            steps.admitted.append(step.work.admitted)
+            steps.duration_ms.append(step.duration_s * 1000)
 
     def add_returned(self, returned: Returned) -> None:
         attempt, choices, preempted, reason = returned
@@ -79,7 +99,7 @@ class Follower(Protocol):
 
 
 async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, follower: Follower) -> None:
-    """Dials until it is cancelled, waiting for a scheduler that is not up yet. A refusal is a StartError."""
+    """Dials again and again, unless it is draining, and waits for a scheduler to come up. A refusal is a StartError."""
     async with open_channel(address) as channel:
         while True:
             try:
@@ -92,8 +112,10 @@ async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, fo
                 if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                     raise StartError(f"{address} is not a Baton scheduler; correct --scheduler-address.") from None
                 reason = f"{error.code().name}: {error.details()}"
-            log.warning("lost the scheduler; dialling again", scheduler=address, reason=reason)
             follower.detached()
+            if outbox.draining:
+                return
+            log.warning("lost the scheduler; dialling again", scheduler=address, reason=reason)
             await asyncio.sleep(REDIAL_PAUSE_S)
 
 
@@ -122,7 +144,11 @@ async def _send(call: AttachCall, hello: fleet_pb2.Hello, outbox: Outbox) -> Non
     try:
         await call.write(fleet_pb2.AttachRequest(hello=hello))
         outbox.start_over()
-        while True:
-            await call.write(await outbox.take())
+        last = False
+        while not last:
+            message = await outbox.take()
+            last = outbox.closed
+            await call.write(message)
+        await call.done_writing()
     except (grpc.RpcError, asyncio.InvalidStateError):
         pass  # the stream has ended, and its reader learns why

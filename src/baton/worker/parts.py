@@ -3,14 +3,24 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
+from typing import TYPE_CHECKING, TypeVar
 
+from baton.core.batcher import Batcher
 from baton.engine.loop import Command
 from baton.rpc.stubs.record_pb2 import Fingerprint
 from baton.transfer.interface import Transport
 from baton.worker.link import Outbox
+
+if TYPE_CHECKING:  # a worker answers health checks before it imports torch
+    from baton.transfer.probe import Probe
+
+T = TypeVar("T")
+
+LONGEST_LINK_CHECK_S = 10
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,20 @@ class Worker:
     post: Callable[[Command], None]  # to the engine's thread
     outbox: Outbox
     transport: Transport
+    probe: "Probe"
     tasks: asyncio.TaskGroup  # a failure in any of them ends the worker
+
+    @property
+    def link_check_s(self) -> float:
+        """How long either side of a link check waits for the other."""
+        return min(self.lease_term_s, LONGEST_LINK_CHECK_S)
+
+    async def ask(self, question: Callable[[Batcher], T]) -> T:
+        """Waits for the engine's thread, and so for the running step. Cancelling the wait loses only the answer."""
+        answer: Future[T] = Future()
+        answer.set_running_or_notify_cancel()
+        self.post(lambda batcher: answer.set_result(question(batcher)))
+        return await asyncio.wrap_future(answer)
 
 
 def now_s() -> float:

@@ -22,57 +22,62 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from baton.rpc.stubs import cost_pb2 as baton_dot_internal_dot_v1_dot_cost__pb2
 from baton.rpc.stubs import record_pb2 as baton_dot_internal_dot_v1_dot_record__pb2
 from baton.rpc.stubs import status_pb2 as baton_dot_internal_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62\x61ton/internal/v1/fleet.proto\x12\x11\x62\x61ton.internal.v1\x1a\x1e\x62\x61ton/internal/v1/record.proto\x1a\x1e\x62\x61ton/internal/v1/status.proto\"r\n\rAttachRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.baton.internal.v1.HelloH\x00\x12+\n\x06report\x18\x02 \x01(\x0b\x32\x19.baton.internal.v1.ReportH\x00\x42\t\n\x07message\"\xae\x02\n\x05Hello\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12%\n\x04role\x18\x03 \x01(\x0e\x32\x17.baton.internal.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x33\n\x0b\x66ingerprint\x18\x06 \x01(\x0b\x32\x1e.baton.internal.v1.Fingerprint\x12\x11\n\ttransport\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12\x17\n\x0fkv_blocks_total\x18\t \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\n \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x0b \x01(\r\x12\x15\n\rmax_model_len\x18\x0c \x01(\r\"\xd7\x03\n\x06Report\x12/\n\tprefilled\x18\x01 \x03(\x0b\x32\x1c.baton.internal.v1.Prefilled\x12\x30\n\nhanded_off\x18\x02 \x03(\x0b\x32\x1c.baton.internal.v1.HandedOff\x12(\n\x06tokens\x18\x03 \x03(\x0b\x32\x18.baton.internal.v1.Token\x12-\n\x08returned\x18\x04 \x03(\x0b\x32\x1b.baton.internal.v1.Returned\x12\x16\n\x0e\x65victed_hashes\x18\x05 \x01(\x0c\x12\x15\n\rcached_hashes\x18\x06 \x01(\x0c\x12%\n\x04load\x18\x07 \x01(\x0b\x32\x17.baton.internal.v1.Load\x12)\n\x06\x66\x61iled\x18\x08 \x03(\x0b\x32\x19.baton.internal.v1.Failed\x12\'\n\x05steps\x18\t \x01(\x0b\x32\x18.baton.internal.v1.Steps\x12\x35\n\rlinks_checked\x18\n \x03(\x0b\x32\x1e.baton.internal.v1.LinkChecked\x12\x30\n\ndevice_use\x18\x0b \x01(\x0b\x32\x1c.baton.internal.v1.DeviceUse\">\n\x05Steps\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x10\n\x08\x61\x64mitted\x18\x02 \x03(\r\x12\x13\n\x0b\x64uration_ms\x18\x03 \x03(\x02\"\x9a\x01\n\x0bLinkChecked\x12\x16\n\x0esource_boot_id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x10\n\x08gb_per_s\x18\x03 \x01(\x01\x12\x1a\n\x12reference_gb_per_s\x18\x04 \x01(\x01\x12\x11\n\treference\x18\x05 \x01(\t\x12\x12\n\nslow_cause\x18\x06 \x01(\t\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\"\xd5\x02\n\tDeviceUse\x12\x10\n\x08gpu_uuid\x18\x01 \x01(\t\x12\x10\n\x08gpu_name\x18\x02 \x01(\t\x12\x1e\n\x11memory_used_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_total_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x1e\n\x11memory_peak_bytes\x18\x05 \x01(\x04H\x02\x88\x01\x01\x12\x18\n\x0b\x63ompute_use\x18\x06 \x01(\x02H\x03\x88\x01\x01\x12\x1a\n\rbandwidth_use\x18\x07 \x01(\x02H\x04\x88\x01\x01\x12\x18\n\x0bpower_watts\x18\x08 \x01(\x02H\x05\x88\x01\x01\x42\x14\n\x12_memory_used_bytesB\x15\n\x13_memory_total_bytesB\x14\n\x12_memory_peak_bytesB\x0e\n\x0c_compute_useB\x10\n\x0e_bandwidth_useB\x0e\n\x0c_power_watts\"v\n\tPrefilled\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x11\n\twaited_ms\x18\x03 \x01(\x01\x12\x12\n\nprefill_ms\x18\x04 \x01(\x01\"^\n\tHandedOff\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x10\n\x08kv_bytes\x18\x02 \x01(\x04\x12\x12\n\nhandoff_ms\x18\x03 \x01(\x01\"k\n\x08Returned\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\r\x12\x11\n\tpreempted\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\"E\n\x06\x46\x61iled\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x0e\n\x06reason\x18\x02 \x01(\t\"R\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x16\n\x0ekv_blocks_held\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\":\n\x0e\x41ttachResponse\x12(\n\x06orders\x18\x01 \x03(\x0b\x32\x18.baton.internal.v1.Order\"\xfe\x01\n\x05Order\x12,\n\x07prefill\x18\x01 \x01(\x0b\x32\x19.baton.internal.v1.RecordH\x00\x12+\n\x06\x64\x65\x63ode\x18\x02 \x01(\x0b\x32\x19.baton.internal.v1.DecodeH\x00\x12+\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x19.baton.internal.v1.CancelH\x00\x12-\n\ncheck_link\x18\x04 \x01(\x0b\x32\x17.baton.internal.v1.PeerH\x00\x12\x35\n\x0cno_more_work\x18\x05 \x01(\x0b\x32\x1d.baton.internal.v1.NoMoreWorkH\x00\x42\x07\n\x05order\"\x0c\n\nNoMoreWork\"\\\n\x06\x44\x65\x63ode\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.baton.internal.v1.Record\x12\'\n\x06source\x18\x02 \x01(\x0b\x32\x17.baton.internal.v1.Peer\";\n\x04Peer\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"F\n\x06\x43\x61ncel\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\r\"\x16\n\x14GetVocabularyRequest\">\n\x15GetVocabularyResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x15\n\rend_token_ids\x18\x02 \x03(\r*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\x9d\x02\n\x0c\x46leetService\x12Q\n\x06\x41ttach\x12 .baton.internal.v1.AttachRequest\x1a!.baton.internal.v1.AttachResponse(\x01\x30\x01\x12\x62\n\rGetVocabulary\x12\'.baton.internal.v1.GetVocabularyRequest\x1a(.baton.internal.v1.GetVocabularyResponse\x12V\n\tGetStatus\x12#.baton.internal.v1.GetStatusRequest\x1a$.baton.internal.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62\x61ton/internal/v1/fleet.proto\x12\x11\x62\x61ton.internal.v1\x1a\x1c\x62\x61ton/internal/v1/cost.proto\x1a\x1e\x62\x61ton/internal/v1/record.proto\x1a\x1e\x62\x61ton/internal/v1/status.proto\"r\n\rAttachRequest\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.baton.internal.v1.HelloH\x00\x12+\n\x06report\x18\x02 \x01(\x0b\x32\x19.baton.internal.v1.ReportH\x00\x42\t\n\x07message\"\xc0\x03\n\x05Hello\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12%\n\x04role\x18\x03 \x01(\x0e\x32\x17.baton.internal.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x33\n\x0b\x66ingerprint\x18\x06 \x01(\x0b\x32\x1e.baton.internal.v1.Fingerprint\x12\x11\n\ttransport\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12\x17\n\x0fkv_blocks_total\x18\t \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\n \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x0b \x01(\r\x12\x15\n\rmax_model_len\x18\x0c \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\r \x01(\x04\x12\x10\n\x08hardware\x18\x0e \x01(\t\x12\x38\n\x08versions\x18\x0f \x03(\x0b\x32&.baton.internal.v1.Hello.VersionsEntry\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x82\x04\n\x06Report\x12/\n\tprefilled\x18\x01 \x03(\x0b\x32\x1c.baton.internal.v1.Prefilled\x12\x30\n\nhanded_off\x18\x02 \x03(\x0b\x32\x1c.baton.internal.v1.HandedOff\x12(\n\x06tokens\x18\x03 \x03(\x0b\x32\x18.baton.internal.v1.Token\x12-\n\x08returned\x18\x04 \x03(\x0b\x32\x1b.baton.internal.v1.Returned\x12\x16\n\x0e\x65victed_hashes\x18\x05 \x01(\x0c\x12\x15\n\rcached_hashes\x18\x06 \x01(\x0c\x12%\n\x04load\x18\x07 \x01(\x0b\x32\x17.baton.internal.v1.Load\x12)\n\x06\x66\x61iled\x18\x08 \x03(\x0b\x32\x19.baton.internal.v1.Failed\x12\'\n\x05steps\x18\t \x01(\x0b\x32\x18.baton.internal.v1.Steps\x12\x35\n\rlinks_checked\x18\n \x03(\x0b\x32\x1e.baton.internal.v1.LinkChecked\x12\x30\n\ndevice_use\x18\x0b \x01(\x0b\x32\x1c.baton.internal.v1.DeviceUse\x12)\n\x04\x63ost\x18\x0c \x01(\x0b\x32\x1b.baton.internal.v1.StepCost\">\n\x05Steps\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x10\n\x08\x61\x64mitted\x18\x02 \x03(\r\x12\x13\n\x0b\x64uration_ms\x18\x03 \x03(\x02\"\x9a\x01\n\x0bLinkChecked\x12\x16\n\x0esource_boot_id\x18\x01 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x10\n\x08gb_per_s\x18\x03 \x01(\x01\x12\x1a\n\x12reference_gb_per_s\x18\x04 \x01(\x01\x12\x11\n\treference\x18\x05 \x01(\t\x12\x12\n\nslow_cause\x18\x06 \x01(\t\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\"\xd5\x02\n\tDeviceUse\x12\x10\n\x08gpu_uuid\x18\x01 \x01(\t\x12\x10\n\x08gpu_name\x18\x02 \x01(\t\x12\x1e\n\x11memory_used_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_total_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x1e\n\x11memory_peak_bytes\x18\x05 \x01(\x04H\x02\x88\x01\x01\x12\x18\n\x0b\x63ompute_use\x18\x06 \x01(\x02H\x03\x88\x01\x01\x12\x1a\n\rbandwidth_use\x18\x07 \x01(\x02H\x04\x88\x01\x01\x12\x18\n\x0bpower_watts\x18\x08 \x01(\x02H\x05\x88\x01\x01\x42\x14\n\x12_memory_used_bytesB\x15\n\x13_memory_total_bytesB\x14\n\x12_memory_peak_bytesB\x0e\n\x0c_compute_useB\x10\n\x0e_bandwidth_useB\x0e\n\x0c_power_watts\"v\n\tPrefilled\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x11\n\twaited_ms\x18\x03 \x01(\x01\x12\x12\n\nprefill_ms\x18\x04 \x01(\x01\"^\n\tHandedOff\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x10\n\x08kv_bytes\x18\x02 \x01(\x04\x12\x12\n\nhandoff_ms\x18\x03 \x01(\x01\"k\n\x08Returned\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\r\x12\x11\n\tpreempted\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\"E\n\x06\x46\x61iled\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x0e\n\x06reason\x18\x02 \x01(\t\"R\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x16\n\x0ekv_blocks_held\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\":\n\x0e\x41ttachResponse\x12(\n\x06orders\x18\x01 \x03(\x0b\x32\x18.baton.internal.v1.Order\"\xfe\x01\n\x05Order\x12,\n\x07prefill\x18\x01 \x01(\x0b\x32\x19.baton.internal.v1.RecordH\x00\x12+\n\x06\x64\x65\x63ode\x18\x02 \x01(\x0b\x32\x19.baton.internal.v1.DecodeH\x00\x12+\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x19.baton.internal.v1.CancelH\x00\x12-\n\ncheck_link\x18\x04 \x01(\x0b\x32\x17.baton.internal.v1.PeerH\x00\x12\x35\n\x0cno_more_work\x18\x05 \x01(\x0b\x32\x1d.baton.internal.v1.NoMoreWorkH\x00\x42\x07\n\x05order\"\x0c\n\nNoMoreWork\"\\\n\x06\x44\x65\x63ode\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.baton.internal.v1.Record\x12\'\n\x06source\x18\x02 \x01(\x0b\x32\x17.baton.internal.v1.Peer\";\n\x04Peer\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"F\n\x06\x43\x61ncel\x12+\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x1a.baton.internal.v1.Attempt\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\r\"\x16\n\x14GetVocabularyRequest\">\n\x15GetVocabularyResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x15\n\rend_token_ids\x18\x02 \x03(\r*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\x9d\x02\n\x0c\x46leetService\x12Q\n\x06\x41ttach\x12 .baton.internal.v1.AttachRequest\x1a!.baton.internal.v1.AttachResponse(\x01\x30\x01\x12\x62\n\rGetVocabulary\x12\'.baton.internal.v1.GetVocabularyRequest\x1a(.baton.internal.v1.GetVocabularyResponse\x12V\n\tGetStatus\x12#.baton.internal.v1.GetStatusRequest\x1a$.baton.internal.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.rpc.stubs.fleet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=2702
-  _globals['_ROLE']._serialized_end=2765
-  _globals['_ATTACHREQUEST']._serialized_start=116
-  _globals['_ATTACHREQUEST']._serialized_end=230
-  _globals['_HELLO']._serialized_start=233
-  _globals['_HELLO']._serialized_end=535
-  _globals['_REPORT']._serialized_start=538
-  _globals['_REPORT']._serialized_end=1009
-  _globals['_STEPS']._serialized_start=1011
-  _globals['_STEPS']._serialized_end=1073
-  _globals['_LINKCHECKED']._serialized_start=1076
-  _globals['_LINKCHECKED']._serialized_end=1230
-  _globals['_DEVICEUSE']._serialized_start=1233
-  _globals['_DEVICEUSE']._serialized_end=1574
-  _globals['_PREFILLED']._serialized_start=1576
-  _globals['_PREFILLED']._serialized_end=1694
-  _globals['_HANDEDOFF']._serialized_start=1696
-  _globals['_HANDEDOFF']._serialized_end=1790
-  _globals['_RETURNED']._serialized_start=1792
-  _globals['_RETURNED']._serialized_end=1899
-  _globals['_FAILED']._serialized_start=1901
-  _globals['_FAILED']._serialized_end=1970
-  _globals['_LOAD']._serialized_start=1972
-  _globals['_LOAD']._serialized_end=2054
-  _globals['_ATTACHRESPONSE']._serialized_start=2056
-  _globals['_ATTACHRESPONSE']._serialized_end=2114
-  _globals['_ORDER']._serialized_start=2117
-  _globals['_ORDER']._serialized_end=2371
-  _globals['_NOMOREWORK']._serialized_start=2373
-  _globals['_NOMOREWORK']._serialized_end=2385
-  _globals['_DECODE']._serialized_start=2387
-  _globals['_DECODE']._serialized_end=2479
-  _globals['_PEER']._serialized_start=2481
-  _globals['_PEER']._serialized_end=2540
-  _globals['_CANCEL']._serialized_start=2542
-  _globals['_CANCEL']._serialized_end=2612
-  _globals['_GETVOCABULARYREQUEST']._serialized_start=2614
-  _globals['_GETVOCABULARYREQUEST']._serialized_end=2636
-  _globals['_GETVOCABULARYRESPONSE']._serialized_start=2638
-  _globals['_GETVOCABULARYRESPONSE']._serialized_end=2700
-  _globals['_FLEETSERVICE']._serialized_start=2768
-  _globals['_FLEETSERVICE']._serialized_end=3053
+  _globals['_HELLO_VERSIONSENTRY']._loaded_options = None
+  _globals['_HELLO_VERSIONSENTRY']._serialized_options = b'8\001'
+  _globals['_ROLE']._serialized_start=2921
+  _globals['_ROLE']._serialized_end=2984
+  _globals['_ATTACHREQUEST']._serialized_start=146
+  _globals['_ATTACHREQUEST']._serialized_end=260
+  _globals['_HELLO']._serialized_start=263
+  _globals['_HELLO']._serialized_end=711
+  _globals['_HELLO_VERSIONSENTRY']._serialized_start=664
+  _globals['_HELLO_VERSIONSENTRY']._serialized_end=711
+  _globals['_REPORT']._serialized_start=714
+  _globals['_REPORT']._serialized_end=1228
+  _globals['_STEPS']._serialized_start=1230
+  _globals['_STEPS']._serialized_end=1292
+  _globals['_LINKCHECKED']._serialized_start=1295
+  _globals['_LINKCHECKED']._serialized_end=1449
+  _globals['_DEVICEUSE']._serialized_start=1452
+  _globals['_DEVICEUSE']._serialized_end=1793
+  _globals['_PREFILLED']._serialized_start=1795
+  _globals['_PREFILLED']._serialized_end=1913
+  _globals['_HANDEDOFF']._serialized_start=1915
+  _globals['_HANDEDOFF']._serialized_end=2009
+  _globals['_RETURNED']._serialized_start=2011
+  _globals['_RETURNED']._serialized_end=2118
+  _globals['_FAILED']._serialized_start=2120
+  _globals['_FAILED']._serialized_end=2189
+  _globals['_LOAD']._serialized_start=2191
+  _globals['_LOAD']._serialized_end=2273
+  _globals['_ATTACHRESPONSE']._serialized_start=2275
+  _globals['_ATTACHRESPONSE']._serialized_end=2333
+  _globals['_ORDER']._serialized_start=2336
+  _globals['_ORDER']._serialized_end=2590
+  _globals['_NOMOREWORK']._serialized_start=2592
+  _globals['_NOMOREWORK']._serialized_end=2604
+  _globals['_DECODE']._serialized_start=2606
+  _globals['_DECODE']._serialized_end=2698
+  _globals['_PEER']._serialized_start=2700
+  _globals['_PEER']._serialized_end=2759
+  _globals['_CANCEL']._serialized_start=2761
+  _globals['_CANCEL']._serialized_end=2831
+  _globals['_GETVOCABULARYREQUEST']._serialized_start=2833
+  _globals['_GETVOCABULARYREQUEST']._serialized_end=2855
+  _globals['_GETVOCABULARYRESPONSE']._serialized_start=2857
+  _globals['_GETVOCABULARYRESPONSE']._serialized_end=2919
+  _globals['_FLEETSERVICE']._serialized_start=2987
+  _globals['_FLEETSERVICE']._serialized_end=3272
 # @@protoc_insertion_point(module_scope)

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from baton.rpc.stubs import cost_pb2 as _cost_pb2
 from baton.rpc.stubs import record_pb2 as _record_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -72,6 +73,26 @@ class Hello(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WORKER_ID_FIELD_NUMBER: _builtins.int
     BOOT_ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
@@ -84,6 +105,9 @@ class Hello(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """For people: it stands in routes, logs and the status."""
     boot_id: _builtins.str
@@ -99,8 +123,15 @@ class Hello(_message.Message):
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
     max_model_len: _builtins.int
+    block_bytes: _builtins.int
+    hardware: _builtins.str
+    """The model name of its GPU or CPU."""
     @_builtins.property
     def fingerprint(self) -> _record_pb2.Fingerprint: ...
+    @_builtins.property
+    def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Of Baton, and of the libraries and the driver that decide its speed."""
+
     def __init__(
         self,
         *,
@@ -116,10 +147,13 @@ class Hello(_message.Message):
         max_num_seqs: _builtins.int = ...,
         max_num_batched_tokens: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
+        hardware: _builtins.str = ...,
+        versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id", "device", b"device", "fingerprint", b"fingerprint", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "pid", b"pid", "role", b"role", "transport", b"transport", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_bytes", b"block_bytes", "boot_id", b"boot_id", "device", b"device", "fingerprint", b"fingerprint", "hardware", b"hardware", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "pid", b"pid", "role", b"role", "transport", b"transport", "versions", b"versions", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,6 +178,7 @@ class Report(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     LINKS_CHECKED_FIELD_NUMBER: _builtins.int
     DEVICE_USE_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
     evicted_hashes: _builtins.bytes
     """Names of blocks that have left the prefix cache, and of those that have entered it, back to back."""
     cached_hashes: _builtins.bytes
@@ -167,6 +202,10 @@ class Report(_message.Message):
     def device_use(self) -> Global___DeviceUse:
         """About once a second, also from an idle worker."""
 
+    @_builtins.property
+    def cost(self) -> _cost_pb2.StepCost:
+        """At most about once a second, when steps have run since the last, and once on each stream."""
+
     def __init__(
         self,
         *,
@@ -181,10 +220,11 @@ class Report(_message.Message):
         steps: Global___Steps | None = ...,
         links_checked: _abc.Iterable[Global___LinkChecked] | None = ...,
         device_use: Global___DeviceUse | None = ...,
+        cost: _cost_pb2.StepCost | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["device_use", b"device_use", "load", b"load", "steps", b"steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "device_use", b"device_use", "load", b"load", "steps", b"steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_hashes", b"cached_hashes", "device_use", b"device_use", "evicted_hashes", b"evicted_hashes", "failed", b"failed", "handed_off", b"handed_off", "links_checked", b"links_checked", "load", b"load", "prefilled", b"prefilled", "returned", b"returned", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_hashes", b"cached_hashes", "cost", b"cost", "device_use", b"device_use", "evicted_hashes", b"evicted_hashes", "failed", b"failed", "handed_off", b"handed_off", "links_checked", b"links_checked", "load", b"load", "prefilled", b"prefilled", "returned", b"returned", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,6 +95,103 @@ class WatchResponse(_message.Message):
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
 
 @_typing.final
+class LendPatternRequest(_message.Message):
+    """Which pattern to write."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: _builtins.int
+    MOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    most_blocks: _builtins.int
+    def __init__(
+        self,
+        *,
+        seed: _builtins.int = ...,
+        most_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["most_blocks", b"most_blocks", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LendPatternRequest: _TypeAlias = LendPatternRequest  # noqa: Y015
+
+@_typing.final
+class LendPatternResponse(_message.Message):
+    """The pattern is written."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In the pattern's order."""
+
+    @_builtins.property
+    def site(self) -> Global___PoolSite: ...
+    def __init__(
+        self,
+        *,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        site: Global___PoolSite | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["site", b"site"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "site", b"site"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LendPatternResponse: _TypeAlias = LendPatternResponse  # noqa: Y015
+
+@_typing.final
+class PoolSite(_message.Message):
+    """Where a pool lies: enough to copy from it without a transport, and to tell why a transport is slow."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    PID_NAMESPACE_FIELD_NUMBER: _builtins.int
+    IPC_NAMESPACE_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    GPU_UUID_FIELD_NUMBER: _builtins.int
+    CUDA_IPC_HANDLE_FIELD_NUMBER: _builtins.int
+    UCX_TLS_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The same for all containers of one machine."""
+    pid_namespace: _builtins.int
+    ipc_namespace: _builtins.int
+    pid: _builtins.int
+    address: _builtins.int
+    gpu_uuid: _builtins.str
+    """Empty: host memory."""
+    cuda_ipc_handle: _builtins.bytes
+    ucx_tls: _builtins.str
+    """The value of UCX_TLS, which limits the ways that UCX may use."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        pid_namespace: _builtins.int = ...,
+        ipc_namespace: _builtins.int = ...,
+        pid: _builtins.int = ...,
+        address: _builtins.int = ...,
+        gpu_uuid: _builtins.str = ...,
+        cuda_ipc_handle: _builtins.bytes = ...,
+        ucx_tls: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cuda_ipc_handle", b"cuda_ipc_handle", "gpu_uuid", b"gpu_uuid", "host", b"host", "ipc_namespace", b"ipc_namespace", "pid", b"pid", "pid_namespace", b"pid_namespace", "ucx_tls", b"ucx_tls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolSite: _TypeAlias = PoolSite  # noqa: Y015
+
+@_typing.final
 class HandOffRequest(_message.Message):
     """From the reader: `open`, any number of renewals, and `all_read`."""
 

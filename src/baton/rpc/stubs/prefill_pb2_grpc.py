@@ -45,6 +45,11 @@ class PrefillServiceStub:
                 request_serializer=baton_dot_internal_dot_v1_dot_prefill__pb2.HandOffRequest.SerializeToString,
                 response_deserializer=baton_dot_internal_dot_v1_dot_prefill__pb2.HandOffResponse.FromString,
                 _registered_method=True)
+        self.LendPattern = channel.unary_stream(
+                '/baton.internal.v1.PrefillService/LendPattern',
+                request_serializer=baton_dot_internal_dot_v1_dot_prefill__pb2.LendPatternRequest.SerializeToString,
+                response_deserializer=baton_dot_internal_dot_v1_dot_prefill__pb2.LendPatternResponse.FromString,
+                _registered_method=True)
 
 
 class PrefillServiceServicer:
@@ -66,6 +71,14 @@ class PrefillServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LendPattern(self, request, context):
+        """Fills some blocks with a pattern, for a link check. Answers once, and keeps them until the call ends or its time is
+        up. Fails with RESOURCE_EXHAUSTED if it has no block to spare.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PrefillServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +91,11 @@ def add_PrefillServiceServicer_to_server(servicer, server):
                     servicer.HandOff,
                     request_deserializer=baton_dot_internal_dot_v1_dot_prefill__pb2.HandOffRequest.FromString,
                     response_serializer=baton_dot_internal_dot_v1_dot_prefill__pb2.HandOffResponse.SerializeToString,
+            ),
+            'LendPattern': grpc.unary_stream_rpc_method_handler(
+                    servicer.LendPattern,
+                    request_deserializer=baton_dot_internal_dot_v1_dot_prefill__pb2.LendPatternRequest.FromString,
+                    response_serializer=baton_dot_internal_dot_v1_dot_prefill__pb2.LendPatternResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +153,33 @@ class PrefillService:
             '/baton.internal.v1.PrefillService/HandOff',
             baton_dot_internal_dot_v1_dot_prefill__pb2.HandOffRequest.SerializeToString,
             baton_dot_internal_dot_v1_dot_prefill__pb2.HandOffResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LendPattern(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.internal.v1.PrefillService/LendPattern',
+            baton_dot_internal_dot_v1_dot_prefill__pb2.LendPatternRequest.SerializeToString,
+            baton_dot_internal_dot_v1_dot_prefill__pb2.LendPatternResponse.FromString,
             options,
             channel_credentials,
             insecure,

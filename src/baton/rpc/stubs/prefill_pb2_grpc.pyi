@@ -39,6 +39,10 @@ class PrefillServiceStub:
     """
     HandOff: _grpc.StreamStreamMultiCallable[_prefill_pb2.HandOffRequest, _prefill_pb2.HandOffResponse]
     """Hands over one attempt's prompt, for all its choices. A verdict ends it; closing it earlier gives up the lease."""
+    LendPattern: _grpc.UnaryStreamMultiCallable[_prefill_pb2.LendPatternRequest, _prefill_pb2.LendPatternResponse]
+    """Fills some blocks with a pattern, for a link check. Answers once, and keeps them until the call ends or its time is
+    up. Fails with RESOURCE_EXHAUSTED if it has no block to spare.
+    """
 
 @_typing.type_check_only
 class PrefillServiceAsyncStub(PrefillServiceStub):
@@ -51,6 +55,10 @@ class PrefillServiceAsyncStub(PrefillServiceStub):
     """
     HandOff: _aio.StreamStreamMultiCallable[_prefill_pb2.HandOffRequest, _prefill_pb2.HandOffResponse]  # type: ignore[assignment]
     """Hands over one attempt's prompt, for all its choices. A verdict ends it; closing it earlier gives up the lease."""
+    LendPattern: _aio.UnaryStreamMultiCallable[_prefill_pb2.LendPatternRequest, _prefill_pb2.LendPatternResponse]  # type: ignore[assignment]
+    """Fills some blocks with a pattern, for a link check. Answers once, and keeps them until the call ends or its time is
+    up. Fails with RESOURCE_EXHAUSTED if it has no block to spare.
+    """
 
 class PrefillServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every worker, for the workers that read prompts' KV from it."""
@@ -72,5 +80,15 @@ class PrefillServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_prefill_pb2.HandOffResponse], _abc.AsyncIterator[_prefill_pb2.HandOffResponse]]:
         """Hands over one attempt's prompt, for all its choices. A verdict ends it; closing it earlier gives up the lease."""
+
+    @_abc_1.abstractmethod
+    def LendPattern(
+        self,
+        request: _prefill_pb2.LendPatternRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_prefill_pb2.LendPatternResponse], _abc.AsyncIterator[_prefill_pb2.LendPatternResponse]]:
+        """Fills some blocks with a pattern, for a link check. Answers once, and keeps them until the call ends or its time is
+        up. Fails with RESOURCE_EXHAUSTED if it has no block to spare.
+        """
 
 def add_PrefillServiceServicer_to_server(servicer: PrefillServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
