@@ -25,11 +25,14 @@ class Outcome:
     late_s: float = 0.0  # how long after `due_s` the client sent it
     retries: int = 0
     error: str = ""
+    caveat: str = ""  # why its figures may mislead, worded to follow "3 requests"
     cached_tokens: int | None = None
     queue_s: float | None = None
     prefill_s: float | None = None
-    handoff_s: float | None = None
+    handoff_s: float | None = None  # also None where no KV moved
     preemptions: int | None = None
+    tenant: str | None = None
+    priority: int = 0
 
     @property
     def ttft_s(self) -> float | None:

@@ -25,7 +25,9 @@ class Server:
     model: str
     revision: str | None = None
     version: str | None = None
-    devices: list[str] | None = None  # one for each worker
+    devices: list[str] | None = None  # one for each worker: its name, role, device and make
+    placement: str | None = None
+    versions: dict[str, str] | None = None  # of the workers' libraries and driver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,7 @@ class Machine:
 class WorkSource:
     name: str  # of the built-in work or the trace's file
     seed: int
+    prompt_salt: int | None = None  # of the first point; each later one has the next
     trace_sha256: str | None = None
 
 
@@ -56,6 +59,9 @@ class ServerFacts:
     peak_kv_usage: float | None = None  # of the fullest worker, from 0 to 1
     peak_running: int | None = None  # on the busiest worker
     peak_queued: int | None = None
+    queued_at_cap: float | None = None  # of the time in which requests waited, the share with every batch full
+    queued_for_kv: float | None = None  # the same, with no room for a prompt in any KV pool
+    slow_link: str | None = None  # what Baton says of its worst link, if that is slow
     mean_queue_ms: float | None = None
     mean_tokenize_ms: float | None = None
     max_num_seqs: int | None = None
@@ -92,6 +98,7 @@ class Point:
     server: ServerFacts = field(default_factory=ServerFacts)
     client_cpu: float | None = None  # the share of a core that the client used
     verdict: Verdict
+    notes: list[str] = field(default_factory=list)  # why the figures may mislead
     timeline: list[Slice] = field(default_factory=list)
 
 
@@ -104,6 +111,7 @@ class Result:
     command: str  # as it was typed, less any key
     settings: dict[str, str | int | float | bool | None] = field(default_factory=dict)  # from variables too
     stopped_early: str | None = None  # why, if the run did not reach its end
+    simulated: bool = False
     server: Server
     client: Machine
     work: WorkSource

@@ -1,0 +1,80 @@
+"""The parts of Baton's status that a benchmark uses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from baton_bench.clients.interface import Client
+from baton_bench.result import Server
+
+
+class WorkerStatus(msgspec.Struct):
+    id: str
+    role: str
+    state: str
+    running: int
+    kv_blocks_total: int
+    kv_blocks_held: int
+    waiting: int = 0
+    block_size: int = 0
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
+    device: str = ""
+    hardware: str = ""
+    dtype: str = ""
+    versions: dict[str, str] = {}
+    peak_memory_bytes: int | None = None
+
+
+class LinkStatus(msgspec.Struct):
+    prefill_worker: str = ""
+    decode_worker: str = ""
+    state: str = ""
+    gb_per_s: float | None = None
+    problem: str | None = None
+
+
+class Status(msgspec.Struct):
+    queued: int
+    workers: list[WorkerStatus]
+    serving: bool = True
+    links: list[LinkStatus] = []
+    placement: str = ""
+    revision: str = ""
+    version: str = ""
+    preemptions: int | None = None
+    prepare_seconds: float | None = None
+    requests_prepared: int | None = None
+
+    @property
+    def gpus(self) -> int | None:
+        """None on the CPU, and where two workers name one device: they may share it, or be on two machines."""
+        devices = [worker.device for worker in self.workers if worker.device.startswith("cuda")]
+        return len(devices) if devices and len(set(devices)) == len(devices) else None
+
+
+async def read_status(client: Client) -> Status | None:
+    return _parsed(await client.status())
+
+
+def describe_server(client: Client, model: str, status: Status | None) -> Server:
+    if status is None:
+        return Server(url=client.url, protocol=client.protocol, model=model)
+    return Server(
+        url=client.url,
+        protocol=client.protocol,
+        model=model,
+        revision=status.revision or None,
+        version=status.version or None,
+        placement=status.placement or None,
+        devices=[", ".join(filter(None, (w.id, w.device, w.hardware, w.dtype))) for w in status.workers],
+        versions={name: version for worker in status.workers for name, version in worker.versions.items()} or None,
+    )
+
+
+def _parsed(document: Mapping[str, Any] | None) -> Status | None:
+    try:
+        return msgspec.convert(document, Status, strict=False)  # protobuf's JSON has 64-bit numbers as strings
+    except msgspec.ValidationError:  # another server's page of that name
+        return None

@@ -1,0 +1,1 @@
+"""`baton bench` and its subcommands."""
