@@ -3,9 +3,11 @@
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
+from typer import Typer
 from typer.models import OptionInfo
 
 from baton_cli.main import app
@@ -14,7 +16,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs/settings.md"
 HEAD = """\
 # Settings
 
-<!-- Written by scripts/generate_settings_page.py from src/baton/settings.py. -->
+<!-- Written by scripts/generate_settings_page.py from the commands' flags. -->
 
 Each flag is also an environment variable: `--max-num-seqs` is `BATON_MAX_NUM_SEQS`. The flag wins.
 """
@@ -22,10 +24,10 @@ Each flag is also an environment variable: `--max-num-seqs` is `BATON_MAX_NUM_SE
 
 def render() -> str:
     commands = defaultdict(list)  # by row
-    for command in filter(None, (info.callback for info in app.registered_commands)):
+    for name, command in commands_of(app):
         for parameter in inspect.signature(command).parameters.values():
             if isinstance(parameter.default, OptionInfo):
-                commands[row(parameter.default, parameter.annotation)].append(f"`{command.__name__}`")
+                commands[row(parameter.default, parameter.annotation)].append(f"`{name}`")
     sections = defaultdict(list)
     for line, names in commands.items():
         sections[", ".join(names)].append(line)
@@ -34,6 +36,16 @@ def render() -> str:
         for names, rows in sections.items()
     )
     return HEAD + "".join(tables)
+
+
+def commands_of(group: Typer, *path: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+    if group.registered_callback and group.registered_callback.callback:
+        yield " ".join(path), group.registered_callback.callback
+    for command in filter(None, (info.callback for info in group.registered_commands)):
+        yield " ".join((*path, command.__name__)), command
+    for info in group.registered_groups:
+        if info.typer_instance and info.name:
+            yield from commands_of(info.typer_instance, *path, info.name)
 
 
 def row(option: Any, kind: object) -> str:

@@ -15,6 +15,7 @@ from baton.settings import (
 )
 from baton_bench.plan.settings import GoalSettings, HardwareSettings, SetupSettings
 from baton_bench.work.settings import WorkSettings
+from baton_cli.bench.commands import app as bench
 from baton_cli.flags import One, with_flags
 from baton_cli.terminal import as_command
 
@@ -155,6 +156,9 @@ def plan(
 
     config_only = ModelSettings(model, revision, "dummy", max_model_len)
     run_plan(config_only, served_model_name, hardware, setup, work, goal, as_json=as_json)
+
+
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:
