@@ -12,6 +12,7 @@ from baton_bench.work.traces.counts import Counts
 from baton_bench.work.traces.lines import BadValue, Entry, Line, on_line
 from baton_bench.work.traces.times import Times
 
+_COMMENT = re.compile(r"\s*#(?!#{3}|[A-Z/0]+[!?,;\t])")  # ##### and #REF! are a spreadsheet's broken cells
 _TIME_UNITS_S = {"timestamp": None, "timestamps": 1.0, "timestampms": 1e-3}
 _COLUMNS = {"TIMESTAMP": _TIME_UNITS_S, "ContextTokens": {"contexttokens"}, "GeneratedTokens": {"generatedtokens"}}
 
@@ -62,7 +63,7 @@ def read_azure(header: Header, lines: Iterator[Line], seed: int) -> Iterator[Ent
 
 def _rows(header: Header, lines: Iterator[Line]) -> Iterator[tuple[int, list[str]]]:
     """Leaves out empty rows, comments, units, totals and repeats of the header."""
-    texts = ("\n" if line.text.lstrip().startswith("#") else line.text for line in lines)
+    texts = ("\n" if _COMMENT.match(line.text) else line.text for line in lines)
     reader = csv.reader(texts, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     number = header.line + 1  # where the row starts, as a quoted cell may span lines
     try:
