@@ -23,19 +23,19 @@ Each flag is also an environment variable: `--max-num-seqs` is `BATON_MAX_NUM_SE
 
 
 def render() -> str:
-    commands = defaultdict(list)  # by row
+    """A table for each group of settings. A flag that is in no group stands under its command's name."""
+    sections: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # title -> row -> commands
     for name, command in commands_of(app):
         for parameter in inspect.signature(command).parameters.values():
-            if isinstance(parameter.default, OptionInfo):
-                commands[row(parameter.default, parameter.annotation)].append(f"`{name}`")
-    sections = defaultdict(list)
-    for line, names in commands.items():
-        sections[", ".join(names)].append(line)
-    tables = (
-        f"\n## {names}\n\n| Flag | Values | Default | Meaning |\n|---|---|---|---|\n{''.join(rows)}"
-        for names, rows in sections.items()
-    )
-    return HEAD + "".join(tables)
+            if isinstance(option := parameter.default, OptionInfo):
+                title = option.rich_help_panel or f"`baton {name}`"
+                sections[title][row(option, parameter.annotation)].append(name)
+    return HEAD + "".join(table(title, rows) for title, rows in sections.items())
+
+
+def table(title: str, rows: dict[str, list[str]]) -> str:
+    lines = "".join(f"{line} {', '.join(commands)} |\n" for line, commands in rows.items())
+    return f"\n## {title}\n\n| Flag | Values | Default | Meaning | Commands |\n|---|---|---|---|---|\n{lines}"
 
 
 def commands_of(group: Typer, *path: str) -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -54,7 +54,7 @@ def row(option: Any, kind: object) -> str:
     if low is not None:
         values = f"{low} or more" if high is None else f"{low} to {high}"
     default = "unset" if option.default is None else "off" if option.default is False else f"`{option.default}`"
-    return f"| `{flag}` | {values} | {default} | {option.help} |\n"
+    return f"| `{flag}` | {values} | {default} | {option.help} |"
 
 
 def main() -> None:
