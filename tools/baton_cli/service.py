@@ -50,9 +50,7 @@ def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSe
         observer.listening(address, url)
 
     async def schedule(stop: asyncio.Event, drain: asyncio.Event) -> None:
-        drain_is_stop = asyncio.ensure_future(drain.wait())
-        drain_is_stop.add_done_callback(lambda _: stop.set())
-        await serve(model, settings, stop, listening)
+        await serve(model, settings, stop, listening, drain=drain)
 
     forgo_torch()
     _allow_many_connections()
@@ -67,10 +65,12 @@ def run_worker(
     logs: LogSettings,
     observer: Observer,
 ) -> NoReturn:
+    from baton_cli.claims import claimed_gpu
     from baton_cli.worker import serve
 
     async def work(stop: asyncio.Event, drain: asyncio.Event) -> None:
-        await serve(role, model, engine, settings, stop, observer.progress, drain=drain)
+        with claimed_gpu(role, engine, settings) as placed:
+            await serve(role, model, placed, settings, stop, observer.progress, drain=drain)
 
     if _is_loopback(settings.host):
         # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +97,9 @@ def _download(name: str, revision: str, *, weights: bool) -> Path:
         download(file)
     if weights:
         for file in [SINGLE_FILE] if SINGLE_FILE in listed else shard_names(download(INDEX)):
+            if not (folder / file).is_file():
+                # The hub's client locks each file: of workers that share a cache, one downloads and the rest wait.
+                log.info("downloading weights, or waiting for the worker that does", model=name, file=file)
             download(file)
     _remember(revision, folder)
     return folder
@@ -107,7 +111,7 @@ def _remember(revision: str, snapshot: Path) -> None:
     with suppress(OSError):  # the cache may be read-only
         if revision != snapshot.name and not (ref.is_file() and ref.read_text() == snapshot.name):
             ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = ref.with_name(f"{ref.name}.{os.getpid()}")
+            draft = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}")  # containers share the cache, and process ids
             draft.write_text(snapshot.name)
             draft.replace(ref)
 

@@ -1,0 +1,89 @@
+"""The compose files, as docker-compose resolves them, and the workflow."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from baton import settings
+from tests.compose.stack import resolve
+from tests.support.programs import ROOT, run
+
+pytestmark = pytest.mark.interop
+
+BATON = ("scheduler", "prefill", "decode")
+MONITORING = ("--profile", "monitoring")
+EXAMPLE = (ROOT / ".env.example").read_text()
+
+
+def published(project):
+    ports = [port for service in project["services"].values() for port in service.get("ports", [])]
+    return {port["target"]: port["host_ip"] for port in ports}
+
+
+@pytest.mark.parametrize("override", [None, *sorted(path.name for path in ROOT.glob("compose.*.yaml"))])
+def test_every_file_resolves_with_no_variables_and_stays_on_loopback(tmp_path, override):
+    project = resolve(tmp_path, "compose.yaml", *filter(None, [override]), flags=MONITORING)
+    assert published(project) == dict.fromkeys([50051, 8000, 16686, 9090, 3000], "127.0.0.1")
+    for service in project["services"].values():
+        assert service["restart"] == "unless-stopped"
+        assert service["logging"]["options"]["max-size"]
+        assert service["healthcheck"]["test"]
+        assert re.search(r":(local|v?\d+\.\d+\.\d+)$", service["image"])
+        for bind in (volume for volume in service["volumes"] if volume["type"] == "bind"):
+            assert (ROOT / Path(bind["source"]).relative_to(tmp_path)).exists()
+        # Compose would refuse to start with a secret whose variable is unset.
+        assert all("file" in project["secrets"][use["source"]] for use in service.get("secrets", []))
+
+
+def test_workers_see_every_gpu_and_share_namespaces_that_outlast_them(tmp_path):
+    services = resolve(tmp_path, "compose.yaml")["services"]
+    assert set(services) == {*BATON, "jaeger"}
+    for worker in (services["prefill"], services["decode"]):
+        assert (worker["pid"], worker["ipc"], worker["ulimits"]["memlock"]) == ("host", "host", -1)
+        assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
+        assert worker["environment"]["BATON_GPU_LOCK_DIR"] in {volume["target"] for volume in worker["volumes"]}
+        assert not {"ports", "container_name", "hostname"} & set(worker)  # each would break --scale
+    assert {services[name]["environment"]["BATON_MODEL"] for name in BATON} == {"Qwen/Qwen3-8B"}
+
+
+def test_the_cpu_stack_asks_for_no_gpu(tmp_path):
+    assert "nvidia" not in json.dumps(resolve(tmp_path, "compose.yaml", "compose.cpu.yaml")["services"])
+
+
+def test_secrets_of_dotenv_are_in_no_variable_of_batons(tmp_path):
+    project = resolve(tmp_path, "compose.yaml", dotenv="HF_TOKEN=hf_hush\nGRAFANA_PASSWORD=hush\n")
+    for service in (project["services"][name] for name in BATON):
+        assert "hush" not in json.dumps(service)
+        [use] = service["secrets"]
+        assert project["secrets"][use["source"]]["environment"] == "HF_TOKEN"
+        assert service["environment"]["HF_TOKEN_PATH"] == f"/run/secrets/{use['target']}"
+
+
+def test_dotenv_reaches_the_services(tmp_path):
+    dotenv = "BATON_PUBLISH_GRPC=0.0.0.0:6000\nBATON_DRAIN_TIMEOUT=100\nBATON_PLACEMENT=colocate\nBATON_DECODE=6\n"
+    project = resolve(tmp_path, "compose.yaml", dotenv=dotenv)
+    assert published(project) == {50051: "0.0.0.0", 8000: "127.0.0.1", 16686: "127.0.0.1"}
+    assert {project["services"][name]["stop_grace_period"] for name in BATON} == {"1m55s"}
+    assert project["services"]["scheduler"]["environment"]["BATON_PLACEMENT"] == "colocate"
+    assert project["services"]["decode"]["scale"] == 6
+
+
+def test_the_example_shows_every_variable_with_a_value_that_resolves(tmp_path):
+    files = "".join(path.read_text() for path in ROOT.glob("compose*.yaml"))
+    assert set(re.findall(r"^#(\w+)=", EXAMPLE, re.MULTILINE)) == {*re.findall(r"\$\{(\w+)", files), "COMPOSE_FILE"}
+    project = resolve(tmp_path, "compose.yaml", dotenv=re.sub(r"^#(?=\w)", "", EXAMPLE, flags=re.MULTILINE))
+    assert project["services"]["decode"]["environment"]["BATON_ALLOWED_GPUS"] == "0,1,4-7"
+
+
+def test_each_baton_variable_is_a_setting(tmp_path):
+    groups = filter(dataclasses.is_dataclass, vars(settings).values())
+    known = {f"BATON_{field.name.upper()}" for group in groups for field in dataclasses.fields(group)}
+    services = resolve(tmp_path, "compose.yaml", "compose.cpu.yaml")["services"]
+    assert {name for each in BATON for name in services[each]["environment"] if name.startswith("BATON_")} <= known
+
+
+def test_actionlint_accepts_the_workflows():
+    run("actionlint", *ROOT.glob(".github/workflows/*.yaml"))

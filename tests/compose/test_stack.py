@@ -1,0 +1,121 @@
+"""The image and the CPU stack, as near to `docker compose up` as a machine without Docker comes."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import add_TraceServiceServicer_to_server
+
+from tests.compose.image import Image
+from tests.compose.stack import OUTSIDE, Stack, resolve
+from tests.support.cluster import START_DEADLINE_S, wait_for
+from tests.support.collector import Collector
+from tests.support.hub import TOKEN, Handler, Hub, Repository
+
+pytestmark = [pytest.mark.interop, pytest.mark.timeout(1200)]
+
+MODEL = "maker/gated"
+VARIABLES = {"BATON_MODEL": MODEL, "HF_TOKEN": TOKEN, "HF_ENDPOINT": "http://hub:8080", "BATON_THREADS": "1"}
+
+
+class HeldDownloads(Handler):
+    def do_GET(self):
+        if self.path.endswith(".safetensors"):
+            self.server.downloads[self.path] += 1
+            self.server.released.wait(START_DEADLINE_S)
+        super().do_GET()
+
+
+class SlowHub(Hub):
+    """Sends no weights until it is released."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.RequestHandlerClass, self.downloads, self.released = HeldDownloads, Counter(), threading.Event()
+        self.repositories[MODEL] = Repository(gated=True)
+        self.repositories[MODEL].push({path.name: path.read_bytes() for path in folder.iterdir()})
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def server_bind(self):
+        self.server_address = (OUTSIDE, 8080)
+        super().server_bind()
+
+
+def serve_as_jaeger(collector):
+    server = grpc.server(ThreadPoolExecutor(2))
+    add_TraceServiceServicer_to_server(collector, server)
+    server.add_insecure_port(f"{OUTSIDE}:4317")
+    server.start()
+    return server
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("image")
+    yield Image(folder / "root")
+    shutil.rmtree(folder)  # gigabytes, which pytest would keep
+
+
+def test_the_image_is_not_root_and_compiles_as_triton_does(image):
+    assert image.shell("id -u").strip() == "10001"
+    source = "#include <Python.h>\n#include <dlfcn.h>\nint answer(void) { return 42; }"
+    code = f"""
+from triton.runtime.build import _build
+open('/tmp/launcher.c', 'w').write({source!r})
+import ctypes
+print(ctypes.CDLL(_build('launcher', '/tmp/launcher.c', '/tmp', [], [], [], [])).answer())"""
+    (image.root / "tmp/build.py").write_text(code)
+    assert image.shell("python /tmp/build.py").strip() == "42"
+
+
+def test_the_cpu_stack_downloads_once_and_answers_through_the_split_path(image, tiny_model, tmp_path):
+    dotenv = "".join(f"{name}={value}\n" for name, value in VARIABLES.items())
+    project = resolve(tmp_path, "compose.yaml", "compose.cpu.yaml", dotenv=dotenv)
+    with Stack(image, tmp_path) as stack, Collector() as collector:
+        stack.callback(stack.outside(lambda: serve_as_jaeger(collector)).stop, None)
+        hub = stack.enter_context(stack.outside(lambda: SlowHub(tiny_model)))
+        stack.callback(hub.shutdown)
+        stack.callback(hub.released.set)
+        *workers, scheduler = everyone = [
+            stack.start(project, name, VARIABLES) for name in ("prefill", "decode", "decode", "scheduler")
+        ]
+
+        for worker in workers:
+            worker.wait_for_output("downloading weights")
+        scheduler.wait_for_output("is listening")
+        assert not any(container.is_healthy() for container in everyone)
+        hub.released.set()
+        for container in everyone:
+            wait_for(lambda: container.is_healthy() or time.sleep(2), container.output, START_DEADLINE_S)  # noqa: B023
+        assert list(hub.downloads.values()) == [1]
+        assert len({os.readlink(f"/proc/{container.pid}/ns/net") for container in everyone}) == len(everyone)
+
+        body = json.dumps({"model": MODEL, "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}).encode()
+        request = urllib.request.Request(
+            f"http://{scheduler.address}:8000/v1/completions", body, {"Content-Type": "application/json"}
+        )
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        reply = stack.outside(lambda: json.load(direct.open(request, timeout=60)))
+        route = reply["route"]
+        assert (reply["usage"]["completion_tokens"], route["transport"]) == (8, "nixl")
+        assert route["prefill_worker"].startswith("prefill")
+        assert route["decode_worker"].startswith("decode")
+        wait_for(lambda: len({service for service, _ in collector.trace(route["trace_id"])}) == 3, "no whole trace")
+        assert list((tmp_path / "kernels").iterdir())
+
+        # The scheduler's container is Docker's default one, and the doctor must tell it from a worker's.
+        assert "does not share its PID or IPC" in scheduler.execute("baton", "doctor").stdout
+        assert "ok    namespaces" in workers[0].execute("baton", "doctor").stdout
+
+        for container in reversed(everyone):
+            os.kill(container.pid, signal.SIGTERM)
+            assert container.process.wait(45) == 0
+            assert TOKEN not in container.output()
