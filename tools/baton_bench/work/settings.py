@@ -35,4 +35,4 @@ class WorkSettings:
     prompt_scale: float = setting(1.0, "Multiplies prompt lengths. Shared prefixes stay shared.", min=0, max=1000)
     output_scale: float = setting(1.0, "Multiplies output lengths.", min=0, max=1000)
     max_prompt_tokens: int | None = setting(None, "Cuts the end off longer prompts, after scaling.", min=1)
-    seed: int = setting(0, "The seed of arrivals, lengths and prompts.", min=0)
+    seed: int = setting(0, "The seed of arrivals, lengths and shared prefixes.", min=0)
