@@ -37,10 +37,10 @@ def colocated(model):
 
 
 @pytest.fixture(scope="session")
-def tcp(model):
+def tcp(model, collector):
     """Two workers a side with small pools, and NIXL over TCP, where a read takes time and needs both sides."""
     flags = ("--prefill", 2, "--decode", 2, "--max-num-batched-tokens", 48, "--kv-cache-tokens", 512)
-    with Cluster(model, "--device", "cpu", *flags, env={"UCX_TLS": "tcp"}) as baton:
+    with Cluster(model, "--device", "cpu", *flags, env=collector.env | {"UCX_TLS": "tcp"}) as baton:
         yield baton
 
 

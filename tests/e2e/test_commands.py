@@ -63,3 +63,4 @@ def test_status_lists_the_workers(split):
     assert {worker["pid"] for worker in status["workers"]} < {child.pid for child in split.up.children()}
     table = run_baton("status", "--scheduler-address", split.address).stdout
     assert re.search(r"decode-0 +decode +ready +cpu +\d+ +0 +0 of 16384", table)
+    assert re.search(r"prefill-0 -> decode-0 +(ok|slow) +nixl +[\d.]+ GB/s", table)

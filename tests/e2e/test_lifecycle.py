@@ -72,12 +72,19 @@ def test_the_death_of_a_child_is_reported_and_ends_the_rest(model):
         assert not any(map(is_alive, children))
 
 
-def test_ctrl_c_fails_open_streams_and_stops_cleanly(model):
-    with Cluster(model, *SMALL) as baton:
+def test_sigterm_lets_streams_finish_and_ctrl_c_fails_them_and_stops_cleanly(model):
+    with Cluster(model, *SMALL, "--drain-timeout", 600) as baton:
         assert "prefill-0: loading weights" in baton.up.output()
         children = baton.up.children()
         stream = baton.stream(prompt="Hello", max_tokens=30_000, ignore_eos=True)
         next(stream), next(stream)  # by the second token, the workers are connected to each other
+        short = baton.stream(prompt="Hello", max_tokens=500, ignore_eos=True)
+        next(short)
+        baton.up.process.terminate()
+        wait_for(lambda: baton.status().draining, "not draining")
+        assert baton.submit(prompt="Too late").code() is grpc.StatusCode.UNAVAILABLE
+        assert list(short)[-1].usage.output_tokens == 500
+        assert {worker.state for worker in baton.status().workers} == {"ready"}
         assert baton.up.stop(signal.SIGINT) == 0
         with pytest.raises(grpc.RpcError) as failure:
             list(stream)

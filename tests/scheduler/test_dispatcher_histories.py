@@ -9,6 +9,7 @@ import pytest
 from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_scheduler.errors import AttemptsExhausted, NoWorker, Overloaded
 from baton_scheduler.policy.dispatcher import Cancel, Dispatcher
+from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.workers import Link, Worker
 
 
@@ -24,6 +25,7 @@ class Peer:
         self.orders, self.reports = deque(), deque()
         self.jobs = {}  # attempt -> (start, each choice's next position)
         self.leases = set()
+        self.check = None
 
 
 class World:
@@ -33,6 +35,7 @@ class World:
         self.peers = {}
         self.records, self.received, self.stop_at = {}, {}, {}
         self.endings, self.attempts, self.seen = {}, set(), Counter()
+        self.now_s, self.verified = 0, set()
 
     def join(self, role=None):
         pick = self.random.choice
@@ -44,6 +47,16 @@ class World:
     def kill(self, peer):
         del self.peers[peer.worker]
         self.dispatcher.leave(peer.worker)
+
+    def drain(self, peer):
+        if not peer.worker.draining:
+            self.dispatcher.drain(peer.worker)
+
+    def answer_check(self, peer):
+        pair, peer.check = peer.check, None
+        if passed := self.random.random() < 0.6:
+            self.verified.add((pair.prefill, pair.decode))
+        self.dispatcher.link_checked(peer.worker, Verdict(failure="" if passed else "no"), self.now_s)
 
     def submit(self):
         id, between = str(len(self.records)), self.random.randint
@@ -122,6 +135,10 @@ class World:
             self.dispatcher.stop(attempt, choice)
 
     def decide(self):
+        for pair in self.dispatcher.links.start_checks(self.now_s):
+            under_way = [peer.check for peer in self.peers.values() if peer.check]
+            assert not any(other.prefill is pair.prefill or other.decode is pair.decode for other in under_way)
+            self.peers[pair.decode].check = pair
         decision = self.dispatcher.decide()
         for cancel in decision.cancels:
             self.peers[cancel.worker].orders.append(cancel)
@@ -132,6 +149,9 @@ class World:
             assert all(self.received[record.attempt.request_id, c] == list(record.emitted_ids) for c in record.choices)
             assert len(record.choices) == 1 or not record.emitted_ids
             assert site.prefill.link == site.decode.link
+            assert site.prefill is site.decode or site[:2] in self.verified
+            assert not any(worker.draining for worker in site[:2])
+            self.seen["no link"] += site.kind == "no_link"
             assert site.decode.sequences <= site.decode.max_num_seqs
             self.seen["replayed"] += bool(record.emitted_ids)
             for worker in dict.fromkeys(site[:2]):
@@ -141,12 +161,15 @@ class World:
             self.endings[id] = type(error) if error else "ok"
 
     def act(self, *, calm):
+        self.now_s += 0 if calm else 0.05
         moves = [] if calm else [(3, self.submit), (0.3, self.abandon), (0.3, self.join)]
         for peer in self.peers.values():
             moves += [(4 * bool(peer.orders), partial(self.take_order, peer))]
             moves += [(6 * bool(peer.reports), lambda peer=peer: peer.reports.popleft()())]
             moves += [(2 * bool(peer.jobs), partial(self.step, peer))]
+            moves += [(3 * bool(peer.check), partial(self.answer_check, peer))]
             if not calm:
+                moves += [(0.04, partial(self.drain, peer))]
                 moves += [(0.1, partial(self.kill, peer)), (0.5 * bool(peer.jobs), partial(self.give_back, peer))]
         if moves := [move for move in moves if move[0]]:
             weights, actions = zip(*moves, strict=True)
@@ -161,6 +184,7 @@ def test_every_request_ends_once_with_its_own_tokens_and_leaves_nothing(first_se
     for seed in range(first_seed, first_seed + 100):
         world = World(seed)
         world.join("prefill"), world.join("decode")
+        world.decide()
         for _ in range(300):
             world.act(calm=False)
         assert not all(world.act(calm=True) for _ in range(5000)), f"seed {seed} never comes to rest"
@@ -174,4 +198,4 @@ def test_every_request_ends_once_with_its_own_tokens_and_leaves_nothing(first_se
         for worker, peer in world.peers.items():
             assert (worker.sequences, worker.prompts, worker.promised, peer.leases) == (0, {}, {}, set()), seed
         seen += world.seen + Counter(world.endings.values())
-    assert seen.keys() == {"ok", "abandoned", NoWorker, AttemptsExhausted, "dropped", "replayed"}
+    assert seen.keys() == {"ok", "abandoned", NoWorker, AttemptsExhausted, "dropped", "replayed", "no link"}

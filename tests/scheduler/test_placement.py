@@ -8,6 +8,7 @@ import pytest
 from baton.core.hashing import block_hashes
 from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_scheduler.policy.dispatcher import Dispatcher
+from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.workers import Link, Worker
 
 LINK = Link(1, "w", "bfloat16", "plain", 16, "nixl")
@@ -19,10 +20,13 @@ def worker(id, **fields):
     return Worker(id, id, "prefill" if id.startswith("p") else "decode", **{"link": LINK} | sizes | fields)
 
 
-def fleet_of(*workers, split=True):
+def fleet_of(*workers, split=True, fails=lambda pair: False):
     dispatcher = Dispatcher(split=split, max_queued=100)
     for member in workers:
         dispatcher.join(member)
+    while pairs := dispatcher.links.start_checks(0):
+        for pair in pairs:
+            dispatcher.link_checked(pair.decode, Verdict(failure="no" if fails(pair) else ""), 0)
     return dispatcher
 
 

@@ -164,6 +164,6 @@ class Cluster(Client, contextlib.AbstractContextManager):
     def __exit__(self, *failure):
         self.channel.close()
         try:
-            self.up.stop()  # waits for the workers, so that their memory is free for whatever comes next
+            self.up.stop(signal.SIGINT)  # waits for the workers, so that their memory is free for whatever comes next
         finally:
             self.up.__exit__(*failure)

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import chain
 
 import grpc
 
@@ -18,6 +19,7 @@ from baton_scheduler.server import serve
 
 DEADLINE_S = 60
 STOP, LENGTH = record_pb2.FINISH_STOP, record_pb2.FINISH_LENGTH
+SOUND_LINK = {"gb_per_s": 5.0, "reference_gb_per_s": 8.0}
 
 
 def wait_until(condition):
@@ -28,7 +30,10 @@ def wait_until(condition):
 
 
 class StandIn:
-    def __init__(self, address, role, worker_id=None, *, fingerprint=None, **hello):
+    """It answers each check of a link with the fields in `link`. With None, the test gets those orders too."""
+
+    def __init__(self, address, role, worker_id=None, *, fingerprint=None, link=SOUND_LINK, **hello):
+        self.link = link
         marks = {"protocol": PROTOCOL, "weights": "w", "dtype": "bfloat16", "kv_format": "plain", "block_size": 16}
         self.hello = fleet_pb2.Hello(
             **{
@@ -50,21 +55,41 @@ class StandIn:
         self._outgoing.put(fleet_pb2.AttachRequest(hello=self.hello))
         self.call = fleet_pb2_grpc.FleetServiceStub(self._channel).Attach(iter(self._outgoing.get, None), timeout=240)
         try:
-            self._orders = list(next(self.call).orders)
+            admission = next(self.call)
         except grpc.RpcError:
             self.die()
             raise
+        self._orders = queue.SimpleQueue()
+        threading.Thread(target=self._read_orders, args=(admission,), daemon=True).start()
+
+    def _read_orders(self, admission):
+        try:
+            for response in chain([admission], self.call):
+                for order in response.orders:
+                    if order.HasField("check_link") and self.link is not None:
+                        self.link_checked(order.check_link, **self.link)
+                    else:
+                        self._orders.put(order)
+        except grpc.RpcError as ending:
+            self._orders.put(ending)
 
     def order(self, kind):
         """Waits for the next order, which must be of this kind."""
-        while not self._orders:
-            self._orders += next(self.call).orders
-        order = self._orders.pop(0)
+        order = self._orders.get(timeout=DEADLINE_S)
+        if isinstance(order, grpc.RpcError):
+            raise order
         assert order.WhichOneof("order") == kind, order
         return getattr(order, kind)
 
     def report(self, **fields):
         self._outgoing.put(fleet_pb2.AttachRequest(report=fleet_pb2.Report(**fields)))
+
+    def link_checked(self, source, **fields):
+        self.report(links_checked=[fleet_pb2.LinkChecked(source_boot_id=source.boot_id, **fields)])
+
+    def drain(self):
+        self.report(load=fleet_pb2.Load(draining=True))
+        self.order("no_more_work")
 
     def prefilled(self, record, **fields):
         self.report(prefilled=[fleet_pb2.Prefilled(attempt=record.attempt, **fields)])
@@ -108,6 +133,8 @@ class Fleet:
 
     def join(self, role, worker_id=None, **hello):
         self._workers.append(StandIn(self.address, role, worker_id, **hello))
+        if all(worker.link is not None for worker in self._workers):
+            wait_until(lambda: not self.status().link_counts["unchecked"])
         return self._workers[-1]
 
     def status(self):
@@ -135,27 +162,31 @@ def _request(fields):
 
 @contextmanager
 def running_scheduler(folder, *, load_format="safetensors", **settings):
-    """Yields a Fleet, whose `stop()` stops the scheduler and whose `url` is where it serves HTTP."""
+    """Yields a Fleet, with the scheduler's HTTP `url`, its `stop()` and `drain()`, and `ended`, a future."""
     started, ended = Future(), Future()
 
     async def main():
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop, stop, drain = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+        def setter(event):
+            return lambda: ended.done() or loop.call_soon_threadsafe(event.set)
 
         def listening(address, url):
-            started.set_result((address, url, lambda: ended.done() or loop.call_soon_threadsafe(stop.set)))
+            started.set_result((address, url, setter(stop), setter(drain)))
 
         try:
             model = ModelSettings(str(folder), load_format=load_format)
-            await serve(model, SchedulerSettings(**{"grpc_port": 0, "http_port": 0} | settings), stop, listening)
+            chosen = SchedulerSettings(**{"grpc_port": 0, "http_port": 0} | settings)
+            await serve(model, chosen, stop, listening, drain=drain)
             ended.set_result(None)
         except Exception as error:
             (ended if started.done() else started).set_exception(error)
 
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()
-    address, url, stop = started.result(240)
+    address, url, stop, drain = started.result(240)
     fleet = Fleet(address)
-    fleet.url, fleet.stop = url, stop
+    fleet.url, fleet.stop, fleet.drain, fleet.ended = url, stop, drain, ended
     try:
         yield fleet
     finally:

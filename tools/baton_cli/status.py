@@ -1,40 +1,75 @@
 """`baton status`."""
 
 import asyncio
+import json
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import grpc
-from google.protobuf.json_format import MessageToJson
 
 from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
 from baton.rpc.stubs.status_pb2 import GetStatusRequest, GetStatusResponse
 from baton_cli.calls import no_answer
-from baton_cli.terminal import printable
+from baton_cli.terminal import CommandError, print_error
+from baton_scheduler.status_json import plain
 
 TIMEOUT_S = 10
+WATCH_TIMEOUT_S = 2
+WATCH_EVERY_S = 1
+RATE_WINDOW = 5  # intervals
 
 
-async def get_status(address: str) -> GetStatusResponse:
+async def get_status(address: str, timeout_s: float = TIMEOUT_S) -> GetStatusResponse:
     async with open_channel(address) as channel:
         try:
-            return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=TIMEOUT_S)
+            return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
             raise no_answer(address, error.code()) from error
 
 
-def show_status(address: str, *, as_json: bool) -> None:
-    status = asyncio.run(get_status(address))
-    if as_json:
-        print(MessageToJson(status, preserving_proto_field_name=True, always_print_fields_with_no_presence=True))
-        return
-    from rich.console import Console
-    from rich.table import Table
+def show_status(address: str, *, as_json: bool, watch: bool) -> None:
+    if watch:
+        with suppress(KeyboardInterrupt, BrokenPipeError):  # the ways in which watching ends
+            asyncio.run(_watch_json(address) if as_json else _watch(address))
+    elif as_json:
+        print(json.dumps(plain(asyncio.run(get_status(address))), indent=2))
+    else:
+        from baton_cli.status_view import console, view
 
-    state = "serving" if status.serving else "waiting for workers"
-    print(printable(f"{status.model}: {state}, placement {status.placement}, {status.queued} queued"))
-    table = Table("worker", "role", "state", "device", "pid", "running", "KV blocks held", box=None, pad_edge=False)
-    for worker in status.workers:
-        held = f"{worker.kv_blocks_held} of {worker.kv_blocks_total}"
-        cells = (worker.id, worker.role, worker.state, worker.device, worker.pid, worker.running, held)
-        table.add_row(*(printable(str(cell)) for cell in cells))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+        console().print(view(asyncio.run(get_status(address))))
+
+
+async def _poll(address: str) -> AsyncIterator[GetStatusResponse | CommandError]:
+    """Each call dials anew, so a scheduler that has restarted is found at once."""
+    while True:
+        try:
+            yield await get_status(address, WATCH_TIMEOUT_S)
+        except CommandError as error:
+            yield error
+        await asyncio.sleep(WATCH_EVERY_S)
+
+
+async def _watch_json(address: str) -> None:
+    async for status in _poll(address):
+        if isinstance(status, CommandError):
+            print_error(str(status))
+        else:
+            print(json.dumps(plain(status)), flush=True)
+
+
+async def _watch(address: str) -> None:
+    from baton_cli.status_view import absence, screen, view
+
+    recent: deque[GetStatusResponse] = deque(maxlen=RATE_WINDOW)
+    with screen() as show:
+        async for status in _poll(address):
+            if isinstance(status, CommandError):
+                recent.clear()
+                show(absence(address))
+                continue
+            if recent and status.uptime_s <= recent[-1].uptime_s:
+                recent.clear()  # it has restarted, and counts from zero
+            show(view(status, since=recent[0] if recent else None))
+            recent.append(status)

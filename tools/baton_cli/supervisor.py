@@ -115,11 +115,17 @@ class Supervisor:
                 raise CommandError(ending.result())
         return task.result()
 
+    async def drain(self) -> None:
+        """Returns when the scheduler has finished its requests, for which the workers must stay."""
+        self._say("draining: finishing the open requests; Ctrl-C or a second signal stops at once")
+        self._children[0].process.terminate()
+        await asyncio.wait(self._endings[:1], timeout=self._deployment.scheduler.drain_timeout + STOP_TIMEOUT_S)
+
     def stop(self) -> None:
         for ending in self._endings:
             ending.cancel()
         # Before they are ready they have nothing to finish, and loading cannot be interrupted.
-        number = signal.SIGTERM if self.address else signal.SIGKILL
+        number = signal.SIGINT if self.address else signal.SIGKILL
         # Workers first, or they would report the scheduler as lost.
         for group in (self._children[1:], self._children[:1]):
             for child in group:
@@ -175,11 +181,21 @@ async def _run(supervisor: Supervisor, work: Callable[[Supervisor], Coroutine[An
         await work(supervisor)
 
     task = asyncio.create_task(start_and_work())
+    signals: list[int] = []
+
+    def interrupt(number: int) -> None:
+        signals.append(number)
+        task.cancel()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
     try:
         with suppress(asyncio.CancelledError):
             await task
+        if signals == [signal.SIGTERM] and supervisor.address:
+            task = asyncio.create_task(supervisor.drain())
+            with suppress(asyncio.CancelledError):
+                await task
     finally:
         supervisor.stop()
 
@@ -189,8 +205,9 @@ async def _all_ready(address: str, workers: list[Child]) -> bool:
         status = await get_status(address)
     except CommandError:
         return False
-    ready = {worker.id for worker in status.workers if worker.state == "ready"}
-    return status.serving and ready >= {worker.name for worker in workers}
+    # A link that fails its check is logged, and does not hold up the start: requests are served without it.
+    joined = {worker.id for worker in status.workers} >= {worker.name for worker in workers}
+    return status.serving and joined and not status.link_counts["unchecked"]
 
 
 def _check_counts(deployment: Deployment) -> None:

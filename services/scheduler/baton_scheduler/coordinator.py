@@ -11,6 +11,9 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
+import structlog
+
+from baton.core.cost import StepCost
 from baton.core.hashing import block_hashes
 from baton.core.request import Attempt, Rank, Record
 from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes, token_from_proto
@@ -18,6 +21,8 @@ from baton.rpc.stubs import fleet_pb2
 from baton_scheduler.asked import Asked, AskedInput
 from baton_scheduler.errors import InvalidRequest, Overloaded, RequestError, ShuttingDown, TooMuchUnread
 from baton_scheduler.journal import Journal
+from baton_scheduler.link_checks import LinkChecks, Send, peer_of
+from baton_scheduler.observatory import Observatory
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Pacer, Reply
@@ -26,9 +31,10 @@ from baton_scheduler.structure.trials import Trials
 from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.validation import ServedModel, ValidRequest, tokenize, validate
 
+log = structlog.get_logger()
+
 MAX_PREPARING = 8192  # requests that wait to be tokenised, or for their grammar's trial
 
-Send = Callable[[fleet_pb2.Order], None]
 T = TypeVar("T")
 
 
@@ -49,9 +55,13 @@ class _Live(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, text_threads: Executor) -> None:
+    def __init__(
+        self, model: ServedModel, dispatcher: Dispatcher, observatory: Observatory, text_threads: Executor
+    ) -> None:
         self.model = model
         self.dispatcher = dispatcher
+        self.observatory = observatory
+        self.journals = observatory.journals
         self._text_threads = text_threads
         self._trials = Trials(model.vocab_size)
         self._arrivals = itertools.count()
@@ -59,14 +69,11 @@ class Coordinator:
         self._pacer = Pacer()
         self._live: dict[str, _Live] = {}
         self._senders: dict[Worker, Send] = {}
+        self._link_checks = LinkChecks(dispatcher, self._senders)
         self._closed = False
 
-    @property
-    def serving(self) -> bool:
-        return bool(self.dispatcher.usable) and not self._closed
-
     def close(self) -> None:
-        self._closed = True
+        self._closed = self.journals.draining = True
         self._trials.close()
         for request_id in list(self._live):
             self._drop(request_id, ShuttingDown("the scheduler is shutting down"))
@@ -97,6 +104,7 @@ class Coordinator:
         """Queues a request, or refuses it on entry. Leaving the block stops whatever work is left."""
         request, arrival, block_size, hashes = prepared
         grammar = request.grammar
+        journal.validated(request)
         if self._closed:
             raise ShuttingDown("the scheduler is shutting down")
         record = Record(
@@ -115,7 +123,7 @@ class Coordinator:
         self.dispatcher.submit(record, block_size)
         try:
             self._live[journal.request_id] = _Live(journal, texts, reply, grammar)
-            journal.queued(len(request.prompt_ids), request.sampling.seed)
+            journal.queued()
             self._carry_out()
             yield reply
         finally:
@@ -137,10 +145,12 @@ class Coordinator:
     def join(self, worker: Worker, send: Send) -> None:
         self._senders[worker] = send
         self.dispatcher.join(worker)
+        self._link_checks.order()
         self._carry_out()
 
     def leave(self, worker: Worker) -> None:
         self.dispatcher.leave(worker)
+        self._link_checks.order()
         self._carry_out()
         del self._senders[worker]
 
@@ -154,7 +164,9 @@ class Coordinator:
             if dispatcher.handed_off(worker, attempt := attempt_from_proto(moved.attempt)):
                 journal = self._live[attempt.request_id].journal
                 journal.handed_off(worker.link.transport, moved.kv_bytes, moved.handoff_ms)
+                self.observatory.fleet.handed_off(worker, moved)
         self._take_tokens(worker, report)
+        self._take_state(worker, report)  # before what is returned, which is no failure if the worker drains
         for back in report.returned:
             attempt = attempt_from_proto(back.attempt)
             dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
@@ -163,11 +175,21 @@ class Coordinator:
                 grammar = self._live[attempt.request_id].grammar
                 assert grammar, "only a grammar can fail"
                 self._drop(attempt.request_id, InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}"))
+        self._carry_out()
+
+    def _take_state(self, worker: Worker, report: fleet_pb2.Report) -> None:
         worker.cached.difference_update(split_hashes(report.evicted_hashes))
         worker.cached.update(split_hashes(report.cached_hashes))
         if report.HasField("load"):
             worker.running, worker.kv_blocks_held = report.load.running, report.load.kv_blocks_held
-        self._carry_out()
+        if report.HasField("cost"):
+            worker.cost = StepCost(*(getattr(report.cost, name) for name in StepCost._fields))
+        if report.load.draining and not worker.draining:
+            log.info("worker draining", worker=worker.id, running=worker.running)
+            self.dispatcher.drain(worker)
+            self._senders[worker](fleet_pb2.Order(no_more_work=fleet_pb2.NoMoreWork()))
+        for found in report.links_checked:
+            self._link_checks.answered(worker, found)
 
     def _take_tokens(self, worker: Worker, report: fleet_pb2.Report) -> None:
         """Runs for every token of every stream: keep it light."""
@@ -177,8 +199,8 @@ class Coordinator:
             if not self.dispatcher.token(worker, attempt, choice, position, token.id, finish is not None):
                 continue
             journal, texts, reply, _ = self._live[attempt.request_id]
-            journal.emitted(worker.id, now_s)
             said, ending = texts[choice].add(token.id, finish)
+            journal.emitted(worker.id, choice, ending, now_s)
             if ending and not finish:
                 self.dispatcher.stop(attempt, choice)
             try:
@@ -191,26 +213,29 @@ class Coordinator:
         self._live.pop(request_id).reply.end(error)
 
     def _carry_out(self) -> None:
+        decided_ns = time.time_ns()
         decision = self.dispatcher.decide()
         for worker, attempt, choices in decision.cancels:
             cancel = fleet_pb2.Cancel(attempt=attempt_to_proto(attempt), choices=choices)
             self._senders[worker](fleet_pb2.Order(cancel=cancel))
-        for attempt, reason in decision.retries:
-            if live := self._live.get(attempt.request_id):
-                live.journal.retried(attempt.number, reason)
+        for retry in decision.retries:
+            if live := self._live.get(retry.attempt.request_id):
+                live.journal.retried(retry)
+                self.observatory.fleet.retried(live.journal.account.pool, retry.cause)
         for start in decision.starts:
-            self._start(start)
+            self._start(start, decided_ns)
         for request_id, error in decision.ends:
             if live := self._live.pop(request_id, None):
                 live.reply.end(error)
 
-    def _start(self, start: Start) -> None:
+    def _start(self, start: Start, decided_ns: int) -> None:
         prefill, decode = start.site.prefill, start.site.decode
         journal = self._live[start.record.attempt.request_id].journal
-        journal.placed(start.record.attempt.number, start.site)
+        journal.placed(start, decided_ns)
+        self.observatory.fleet.placed(start.site)
         record = record_to_proto(start.record, journal.trace_context)
         source = None
         if prefill is not decode:
-            source = fleet_pb2.Peer(worker_id=prefill.id, boot_id=prefill.boot_id, address=prefill.address)
+            source = peer_of(prefill)
             self._senders[prefill](fleet_pb2.Order(prefill=record))
         self._senders[decode](fleet_pb2.Order(decode=fleet_pb2.Decode(record=record, source=source)))

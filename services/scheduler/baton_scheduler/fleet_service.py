@@ -50,6 +50,7 @@ class _Stay:
 class FleetService(fleet_pb2_grpc.FleetServiceServicer):
     def __init__(self, coordinator: Coordinator, placement: str, fleet_changed: Callable[[], Awaitable[None]]) -> None:
         self._coordinator = coordinator
+        self._observatory = coordinator.observatory
         self._placement = placement
         self._fleet_changed = fleet_changed
         self._stays: set[_Stay] = set()
@@ -75,6 +76,7 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
             asyncio.create_task(stay.write_orders(context)),
         ]
         self._stays.add(stay)
+        self._observatory.joined(stay.worker, first.hello)
         try:
             self._coordinator.join(stay.worker, stay.send)
             self._log_arrival(stay.worker)
@@ -86,6 +88,7 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
             for task in tasks:
                 task.cancel()
             self._stays.remove(stay)
+            self._observatory.left(stay.worker)
             self._coordinator.leave(stay.worker)
             log.info("worker left", worker=stay.worker.id, reason=stay.dismissal.result())
             await self._fleet_changed()
@@ -101,36 +104,20 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         return fleet_pb2.GetVocabularyResponse(tokens=model.vocabulary, end_token_ids=sorted(model.end_token_ids))
 
     async def GetStatus(self, request: status_pb2.GetStatusRequest, context: object) -> status_pb2.GetStatusResponse:
-        dispatcher = self._coordinator.dispatcher
-        usable = set(dispatcher.usable)
-        return status_pb2.GetStatusResponse(
-            model=self._coordinator.model.name,
-            placement=self._placement,
-            serving=self._coordinator.serving,
-            queued=dispatcher.queued,
-            workers=[
-                status_pb2.WorkerStatus(
-                    id=worker.id,
-                    role=worker.role,
-                    state="ready" if worker in usable else "unpaired",
-                    pid=worker.pid,
-                    running=worker.running,
-                    kv_blocks_total=worker.kv_blocks_total,
-                    kv_blocks_held=worker.kv_blocks_held,
-                    device=worker.device,
-                )
-                for worker in sorted(dispatcher.workers, key=lambda worker: (worker.role == "decode", worker.id))
-            ],
-        )
+        return self._observatory.status()
 
     async def _read_reports(self, worker: Worker, requests: AsyncIterator[fleet_pb2.AttachRequest]) -> None:
         async for request in requests:
+            report, was_draining = request.report, worker.draining
             try:
-                self._coordinator.report(worker, request.report)
+                self._coordinator.report(worker, report)
+                self._observatory.reported(worker, report)
             except Exception:
                 # Part of the report is lost. Ending the stream places the worker's requests again.
                 log.exception("report not understood", worker=worker.id)
                 return
+            if report.links_checked or worker.draining != was_draining:
+                await self._fleet_changed()
 
     def _refusal(self, hello: fleet_pb2.Hello) -> str | None:
         fingerprint, model = hello.fingerprint, self._coordinator.model

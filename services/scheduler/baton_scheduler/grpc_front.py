@@ -79,12 +79,13 @@ class InferenceService:
     async def _admit(self, method: str, data: bytes, context: Context) -> AsyncIterator[tuple[Journal, Reply]]:
         """When the client leaves or its deadline passes, grpcio cancels the handler's task, which ends the work."""
         headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        journal = Journal(f"{SERVICE}/{method}", headers)
+        journal = self._coordinator.journals.open(f"{SERVICE}/{method}", "grpc", headers)
         ids = {"request_id": journal.request_id, "trace_id": journal.route.trace_id}
         try:
             with journal:
-                request = await self._parse(pb.GenerateRequest, data)
-                prepared = await self._coordinator.prepare(asked(request))
+                request = asked(await self._parse(pb.GenerateRequest, data))
+                journal.accept([request])
+                prepared = await self._coordinator.prepare(request)
                 with self._coordinator.admit(prepared, journal) as reply:
                     first = (
                         ("x-baton-request-id", journal.request_id),

@@ -1,132 +1,173 @@
-"""The account of one request: its ids, usage and route, its spans, and its closing line in the log."""
+"""Follows a request from arrival to end, and tells its account, spans, metrics and the log what happens."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import structlog
-from opentelemetry.trace import SpanKind, StatusCode
 
-from baton.telemetry.traces import context_of, start_span, trace_id_of
-from baton_scheduler.errors import InvalidRequest, RequestError
-from baton_scheduler.policy.placement import Site
+from baton.core.request import Finish
+from baton.telemetry.traces import context_of, trace_id_of
+from baton_scheduler.account import Account, Route
+from baton_scheduler.asked import Asked
+from baton_scheduler.classes import Endpoint
+from baton_scheduler.errors import InvalidRequest, RequestError, ShuttingDown
+from baton_scheduler.metrics.requests import RequestMetrics
+from baton_scheduler.metrics.series import Count, Histogram
+from baton_scheduler.policy.dispatcher import Retry, Start
+from baton_scheduler.recording.recorder import Recorder
+from baton_scheduler.request_spans import RequestSpans
+from baton_scheduler.validation import ValidRequest
 
 log = structlog.get_logger()
 
 MAX_LABEL_CHARS = 128
 
 
-@dataclass(slots=True)
-class Usage:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
+class Journals:
+    """Opens each request's journal, and knows which requests a drain has to wait for."""
 
+    def __init__(self, model: str, metrics: RequestMetrics, recorder: Recorder | None) -> None:
+        self.model, self.metrics, self.recorder = model, metrics, recorder
+        self.draining = False  # once set, no request is accepted
+        self._accepted: set[Account] = set()
+        self._drained = asyncio.Event()
 
-@dataclass(slots=True)
-class Route:
-    """The fields of `baton.v1.Route`."""
+    def open(self, operation: str, endpoint: Endpoint, headers: Mapping[str, str]) -> "Journal":
+        """The caller must enter it at once."""
+        journal = Journal(self, operation, endpoint, headers)
+        if not self.draining:
+            self._accepted.add(journal.account)
+        if self.recorder:
+            self.recorder.arrived(journal.account)
+        return journal
 
-    trace_id: str
-    prefill_worker: str = ""
-    decode_worker: str = ""
-    transport: str = "none"
-    kv_bytes: int = 0
-    reason: str = ""
-    seed: int = 0
-    queue_ms: float = 0.0
-    prefill_ms: float = 0.0
-    handoff_ms: float = 0.0
-    decode_ms: float = 0.0
-    attempts: int = 0
+    def check_accepted(self, account: Account) -> None:
+        if account not in self._accepted:
+            raise ShuttingDown("the scheduler is shutting down, and takes no new requests")
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._accepted)
+
+    async def drained(self) -> None:
+        """Returns once the requests that arrived before `draining` was set have ended."""
+        if self._accepted:
+            await self._drained.wait()
+
+    def ended(self, account: Account, asked: Sequence[Asked]) -> None:
+        self._accepted.discard(account)
+        if self.draining and not self._accepted:
+            self._drained.set()
+        if self.recorder:
+            self.recorder.ended(account, asked)
+        self.metrics.ended(account)
 
 
 class Journal:
     """Queue, prefill and hand-off times are those of the first attempt to get that far; later ones count as decode."""
 
-    def __init__(self, operation: str, headers: Mapping[str, str]) -> None:
+    # From the first token on.
+    _tokens: Count
+    _gaps: Histogram
+
+    def __init__(self, journals: Journals, operation: str, endpoint: Endpoint, headers: Mapping[str, str]) -> None:
+        self._journals = journals
         # A caller's own id is only a label: two live requests may carry the same.
         self.request_id = secrets.token_hex(12)
         self._labels = {"request_id": self.request_id}
         if caller_id := headers.get("x-request-id"):
             self._labels["caller_request_id"] = caller_id[:MAX_LABEL_CHARS]
-        self.span = start_span(operation, headers, kind=SpanKind.SERVER)
-        self.trace_context = context_of(self.span)
-        self.usage = Usage()
-        self.route = Route(trace_id_of(self.span))
-        self._arrived_s = time.monotonic()
-        self._queued_ns = time.time_ns()
+        self._spans = RequestSpans(operation, headers)
+        self.trace_context = context_of(self._spans.root)
+        self.account = Account(endpoint, time.monotonic(), Route(trace_id_of(self._spans.root)))
+        self.usage, self.route = self.account.usage, self.account.route
+        self._asked: Sequence[Asked] = ()
         self._queue_ms: dict[int, float] = {}  # from arrival to each attempt
-        self._first_token_s: float | None = None
+        self._last_token_s: dict[int, float] = {}  # of each choice
         self._prefilled = False
 
-    def queued(self, prompt_tokens: int, seed: int) -> None:
-        self.usage.prompt_tokens, self.route.seed = prompt_tokens, seed
-        start_span("prepare", self.span, start_ns=self._queued_ns).end()
-        self._queued_ns = time.time_ns()
+    def accept(self, asked: Sequence[Asked]) -> None:
+        """Notes what a call asks for, before any of it is validated. Raises ShuttingDown if it came during a drain."""
+        self._asked = asked
+        self._journals.check_accepted(self.account)
 
-    def placed(self, attempt: int, site: Site) -> None:
-        self.route.attempts = attempt
+    def validated(self, request: ValidRequest) -> None:
+        self.account.request, self._asked = request, ()
+
+    def queued(self) -> None:
+        account = self.account
+        assert account.request
+        self.usage.prompt_tokens, self.route.seed = len(account.request.prompt_ids), account.request.sampling.seed
+        account.queued_s = time.monotonic()
+        self._spans.queued()
+        self._journals.metrics.queued(account)
+
+    def placed(self, start: Start, decided_ns: int) -> None:
+        self.route.attempts = attempt = start.record.attempt.number
         if not self._prefilled:
-            self._queue_ms[attempt] = self._elapsed_ms()
-            self.route.reason, self.route.prefill_worker = site.reason, site.prefill.id
-        attributes: dict[str, int | str] = {
-            "baton.attempt": attempt,
-            "baton.prefill_worker": site.prefill.id,
-            "baton.decode_worker": site.decode.id,
-            "baton.reason": site.reason,
-        }
-        start_span("queue", self.span, attributes, start_ns=self._queued_ns).end()
+            self._queue_ms[attempt] = (time.monotonic() - self.account.arrived_s) * 1000
+            self.route.reason, self.route.prefill_worker = start.site.reason, start.site.prefill.id
+            self.account.pool = start.site.decode.pool
+        self._spans.placed(start, decided_ns)
 
-    def retried(self, attempt: int, reason: str) -> None:
-        self._queued_ns = time.time_ns()
-        self.span.add_event("returned", {"baton.attempt": attempt, "baton.reason": reason})
-        log.debug("attempt returned", **self._labels, trace_id=self.route.trace_id, attempt=attempt, reason=reason)
+    def retried(self, retry: Retry) -> None:
+        self._spans.retried(retry)
+        ids = self._labels | {"trace_id": self.route.trace_id}
+        log.debug("attempt returned", **ids, attempt=retry.attempt.number, reason=retry.reason)
 
     def prefilled(self, attempt: int, worker_id: str, cached_tokens: int, waited_ms: float, prefill_ms: float) -> None:
+        self._spans.prefilled(attempt)
         if not self._prefilled:
             self._prefilled = True
             self.usage.cached_tokens = min(cached_tokens, self.usage.prompt_tokens)
             self.route.prefill_worker = worker_id
             self.route.queue_ms, self.route.prefill_ms = self._queue_ms[attempt] + waited_ms, prefill_ms
+            self._journals.metrics.prefilled(self.account)
 
     def handed_off(self, transport: str, kv_bytes: int, handoff_ms: float) -> None:
         if self.route.transport == "none":
             self.route.transport, self.route.handoff_ms = transport, handoff_ms
         self.route.kv_bytes += kv_bytes
 
-    def emitted(self, worker_id: str, now_s: float) -> None:
-        if self._first_token_s is None:
-            self._first_token_s = now_s
+    def emitted(self, worker_id: str, choice: int, finish: Finish | None, now_s: float) -> None:
+        """Runs for every token of every stream: keep it light."""
+        account, route = self.account, self.route
+        if account.first_token_s is None:
+            account.first_token_s = now_s
+            self._tokens, self._gaps = self._journals.metrics.first_token(account)
+        if (before_s := self._last_token_s.get(choice)) is not None:
+            self._gaps.observe(now_s - before_s)
+        self._last_token_s[choice] = account.last_token_s = now_s
+        self._tokens.value += 1
         self.usage.output_tokens += 1
-        route = self.route
         route.decode_worker = worker_id
-        route.decode_ms = max(0.0, (now_s - self._first_token_s) * 1000 - route.handoff_ms)
+        route.decode_ms = max(0.0, (now_s - account.first_token_s) * 1000 - route.handoff_ms)
+        if finish:
+            account.finishes[choice] = finish
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        facts: dict[str, Any] = {**self._labels, "outcome": _outcome(error), **asdict(self.usage)}
+        account = self.account
+        account.outcome, account.ended_s = _outcome(error), time.monotonic()
+        facts: dict[str, Any] = {**self._labels, "endpoint": account.endpoint, "tenant": account.tenant}
+        facts |= {"outcome": account.outcome, **asdict(self.usage)}
         if isinstance(error, InvalidRequest):
             facts["field"] = error.field
         if self.route.attempts:
             facts |= asdict(self.route)
+        if account.ttft_s is not None:
+            facts["ttft_ms"] = account.ttft_s * 1000
+        facts |= {"trace_id": self.route.trace_id, "total_ms": (account.ended_s - account.arrived_s) * 1000}
         facts = {name: round(value, 2) if isinstance(value, float) else value for name, value in facts.items()}
-        facts |= {"trace_id": self.route.trace_id, "total_ms": round(self._elapsed_ms(), 2)}
-        if self.span.is_recording():
-            # OTLP's integers are signed, and a seed may need all 64 bits.
-            self.span.set_attributes({f"baton.{k}": str(v) if k == "seed" else v for k, v in facts.items()})
-            if isinstance(error, Exception):
-                self.span.set_status(StatusCode.ERROR, _outcome(error))
-        self.span.end()
+        self._journals.ended(account, self._asked)
+        self._spans.end(account, self._journals.model, facts)
         log.info("request ended", **facts)
-
-    def _elapsed_ms(self) -> float:
-        return (time.monotonic() - self._arrived_s) * 1000
 
 
 def _outcome(error: BaseException | None) -> str:

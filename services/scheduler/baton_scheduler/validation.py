@@ -60,6 +60,7 @@ class ValidRequest:
     priority: int
     form: TurnForm | None  # None: the output is all text
     grammar: Grammar | None  # not compiled yet
+    is_chat: bool
 
 
 class _Prompt(NamedTuple):
@@ -99,7 +100,8 @@ def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidReq
     form, grammar = _check_structure(answer, prompt, asked, model)
     if asked.input.chat and asked.input.chat.tool_choice == "none":
         sampling = _against_calls(sampling, model)
-    return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority, form, grammar)
+    is_chat = asked.input.chat is not None
+    return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority, form, grammar, is_chat)
 
 
 def tokenize(asked: AskedInput, model: ServedModel) -> Sequence[int]:

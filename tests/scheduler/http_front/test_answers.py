@@ -178,12 +178,13 @@ def test_models(web):
 
 
 def test_health_and_status_follow_the_workers(fleet, web):
-    assert (web.get("/health").status_code, web.get("/status").json()) == (503, {"queued": 0, "workers": []})
+    assert (web.get("/health").status_code, web.get("/status").json()["workers"]) == (503, [])
     refusal = web.ask(CHAT, HELLO | {"stream": True})
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "no_worker")
     worker = fleet.join("decode", "replica", pid=7)
     assert web.get("/health").status_code == 200
     facts = {"id": "replica", "role": "decode", "state": "ready", "pid": 7, "running": 0}
-    assert web.get("/status").json()["workers"] == [facts | {"kv_blocks_total": 1024, "kv_blocks_held": 0}]
+    [shown] = web.get("/status").json()["workers"]
+    assert shown.items() >= (facts | {"kv_blocks_total": 1024, "kv_blocks_held": 0}).items()
     worker.die()
     wait_until(lambda: web.get("/health").status_code == 503)

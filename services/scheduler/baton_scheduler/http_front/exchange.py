@@ -1,7 +1,7 @@
 """One request to generate, from its body to the end of its answer."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import structlog
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from baton_scheduler import classes
 from baton_scheduler.coordinator import Coordinator, Prepared
 from baton_scheduler.errors import InvalidRequest, RequestError
 from baton_scheduler.http_front.answers import Answer, StreamedAnswer, WholeAnswer
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 class Endpoint:
     """A route that generates. It is plain ASGI, as Starlette's responses notice a client's leaving only in a stream."""
 
+    name: classes.Endpoint
     coordinator: Coordinator
     bodies: BodyReader
     translate: Callable[[dict[str, Any]], Call]
@@ -40,7 +42,7 @@ class Exchange:
     def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
         self._endpoint, self._request, self._send = endpoint, request, send
         self._operation = f"POST {request.scope['path']}"
-        self._journal = Journal(self._operation, request.headers)
+        self._journal = self._open_journal(request.headers)
         self._headers = {
             "x-request-id": request.headers.get("x-request-id") or self._journal.request_id,
             "x-baton-request-id": self._journal.request_id,
@@ -93,6 +95,7 @@ class Exchange:
         coordinator = self._endpoint.coordinator
         if len(prompts) > (most := coordinator.dispatcher.max_queued):
             raise InvalidRequest("prompt", f"has {len(prompts)} prompts, but --max-queued-requests allows {most}")
+        self._journal.accept([prompt.asked for prompt in prompts])
         coordinator.dispatcher.check_queue(len(prompts))
         prepared = []
         for prompt in prompts:
@@ -103,11 +106,12 @@ class Exchange:
 
     def _further_journal(self, stack: ExitStack) -> Journal:
         """Each prompt of a list is a request of its own, in the trace of the first and under its label."""
-        journal = Journal(
-            self._operation, {**self._journal.trace_context, "x-request-id": self._headers["x-request-id"]}
-        )
+        journal = self._open_journal({**self._journal.trace_context, "x-request-id": self._headers["x-request-id"]})
         stack.enter_context(journal)
         return journal
+
+    def _open_journal(self, headers: Mapping[str, str]) -> Journal:
+        return self._endpoint.coordinator.journals.open(self._operation, self._endpoint.name, headers)
 
     async def _fail(self, error: RequestError) -> None:
         if isinstance(self._answer, StreamedAnswer):

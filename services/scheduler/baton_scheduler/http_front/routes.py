@@ -3,28 +3,26 @@
 import time
 from concurrent.futures import Executor
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from baton.rpc.stubs.status_pb2 import GetStatusRequest
 from baton_scheduler.coordinator import Coordinator
-from baton_scheduler.errors import NoWorker, UnknownModel
-from baton_scheduler.fleet_service import FleetService
+from baton_scheduler.errors import NoWorker, ShuttingDown, UnknownModel
 from baton_scheduler.http_front.body import BodyReader
 from baton_scheduler.http_front.chat_request import translate_chat
 from baton_scheduler.http_front.choices import ChatChoice, TextChoice
 from baton_scheduler.http_front.completion_request import translate_completion
 from baton_scheduler.http_front.errors import UnknownRoute, WrongMethod, error_response
 from baton_scheduler.http_front.exchange import Endpoint
+from baton_scheduler.status_json import plain
 
-_WORKER_FIELDS = ("id", "role", "state", "pid", "running", "kv_blocks_total", "kv_blocks_held")
 
-
-def make_app(coordinator: Coordinator, fleet: FleetService, body_thread: Executor) -> Starlette:
-    served = coordinator.model
+def make_app(coordinator: Coordinator, body_thread: Executor) -> Starlette:
+    served, observatory = coordinator.model, coordinator.observatory
     card = {
         "id": served.name,
         "object": "model",
@@ -42,14 +40,17 @@ def make_app(coordinator: Coordinator, fleet: FleetService, body_thread: Executo
         return error_response(UnknownModel(f"model is {name[:100]!r}, but this server has only {served.name!r}"))
 
     async def health(request: Request) -> Response:
-        if coordinator.serving:
+        if observatory.serving:
             return JSONResponse({"status": "ok"})
+        if coordinator.journals.draining:
+            return error_response(ShuttingDown("the scheduler is shutting down, and takes no new requests"))
         return error_response(NoWorker("no request can be served now; /status lists the workers"))
 
     async def status(request: Request) -> Response:
-        now = await fleet.GetStatus(GetStatusRequest(), None)
-        workers = [{name: getattr(worker, name) for name in _WORKER_FIELDS} for worker in now.workers]
-        return JSONResponse({"queued": now.queued, "workers": workers})
+        return JSONResponse(plain(observatory.status()))
+
+    async def metrics(request: Request) -> Response:
+        return Response(await observatory.page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def unrouted(request: Request, error: Exception) -> Response:
         path = request.scope["path"][:100]
@@ -60,12 +61,15 @@ def make_app(coordinator: Coordinator, fleet: FleetService, body_thread: Executo
         return error_response(UnknownRoute(f"there is no route {path!r}; Baton has {paths}"))
 
     bodies = BodyReader(body_thread)
+    chat = Endpoint("chat_completions", coordinator, bodies, translate_chat, ChatChoice)
+    completions = Endpoint("completions", coordinator, bodies, translate_completion, TextChoice)
     routes = [
-        Route("/v1/chat/completions", Endpoint(coordinator, bodies, translate_chat, ChatChoice), methods=["POST"]),
-        Route("/v1/completions", Endpoint(coordinator, bodies, translate_completion, TextChoice), methods=["POST"]),
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/completions", completions, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/status", status),
+        Route("/metrics", metrics),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: unrouted})

@@ -2,15 +2,18 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from baton.core.request import Attempt, Rank, Record
 from baton_scheduler.errors import AttemptsExhausted, NoWorker, Overloaded, RequestError
+from baton_scheduler.policy.links import Links, Pair, Verdict
 from baton_scheduler.policy.placement import Site, Wait, choose
 from baton_scheduler.policy.progress import MAX_FAILURES, Placement, Progress
-from baton_scheduler.policy.workers import Worker, why_unpaired
+from baton_scheduler.policy.workers import Worker, WorkerState, why_unpaired
 
 LOOKAHEAD = 32  # how many prompts that wait for a prefill worker a shorter one may pass
+
+Cause = Literal["preempted", "worker_lost", "drained", "failed"]
 
 
 class Cancel(NamedTuple):
@@ -27,6 +30,7 @@ class Start(NamedTuple):
 class Retry(NamedTuple):
     attempt: Attempt  # whose choices wait again
     reason: str
+    cause: Cause
 
 
 class End(NamedTuple):
@@ -44,13 +48,18 @@ class Decision(NamedTuple):
 
 
 class Dispatcher:
-    """Every submitted request gets exactly one End, unless it is abandoned first."""
+    """Every submitted request gets exactly one End, unless it is abandoned first.
+
+    Its driver must also have the checks run that `links.start_checks` asks for, or nothing is handed off.
+    """
 
     def __init__(self, *, split: bool, max_queued: int) -> None:
         self.workers: list[Worker] = []
-        self.usable: list[Worker] = []  # for new requests
+        self.usable: list[Worker] = []  # for new requests, now or once a link is checked
+        self.links = Links()
         self.max_queued = max_queued
         self._split = split
+        self._staying: list[Worker] = []  # not draining
         self._requests: dict[str, Progress] = {}
         self._queue: list[tuple[Rank, str]] = []  # sorted; the requests that have waiting choices
         self._next = Decision([], [], [], [])
@@ -64,6 +73,19 @@ class Dispatcher:
         """The worker that can take the longest new request to its end."""
         decoders = (worker for worker in self.usable if worker.role == "decode" or not self._split)
         return max(decoders, key=lambda worker: worker.capacity, default=None)
+
+    @property
+    def serving(self) -> bool:
+        return any(self.state_of(worker) == "ready" for worker in self.usable)
+
+    def state_of(self, worker: Worker) -> WorkerState:
+        if worker.draining:
+            return "draining"
+        if worker.linked or not self._split:
+            return "ready"
+        if worker.unchecked:
+            return "checking"
+        return "ready" if worker.unreachable and worker.role == "decode" else "unpaired"
 
     # From clients.
 
@@ -98,17 +120,30 @@ class Dispatcher:
 
     def join(self, worker: Worker) -> None:
         self.workers.append(worker)
+        if self._split:
+            self.links.add(worker)
         self._find_usable()
+
+    def link_checked(self, decode: Worker, verdict: Verdict, now_s: float) -> Pair | None:
+        """The answer to the check that the worker was last ordered to make."""
+        return self.links.checked(decode, verdict, now_s)
+
+    def drain(self, worker: Worker) -> None:
+        """It keeps the work that it has, and gets no more."""
+        worker.draining = True
+        self.links.retire(worker)
+        self._find_usable()
+        self._fail_stranded(f"{worker.id} is draining")
 
     def leave(self, worker: Worker) -> None:
         self.workers.remove(worker)
+        self.links.remove(worker)
         self._find_usable()
+        how = "has stopped" if worker.draining else "was lost"
         for request in list(self._requests.values()):
             for placement in list(request.placements.values()):
-                self.returned(worker, placement.attempt, (), preempted=False, reason="the worker was lost")
-        for _, request_id in list(self._queue):
-            if choose(self._requests[request_id].next_need(), self.workers, split=self._split) is Wait.FOREVER:
-                self._fail(request_id, NoWorker(f"{worker.id} was lost, and no other worker can take this request"))
+                self._take_back(worker, placement.attempt, (), "worker_lost", f"the worker {how}")
+        self._fail_stranded(f"{worker.id} {how}")
 
     def prefilled(self, worker: Worker, attempt: Attempt) -> bool:
         """Whether the report is about a current attempt, here and in `handed_off`."""
@@ -135,7 +170,7 @@ class Dispatcher:
         emitted = request.emitted[choice]
         if position != len(emitted):
             if position > len(emitted):
-                self._retry(request, placement, (choice,), True, f"{worker.id}: a token was skipped")
+                self._retry(request, placement, (choice,), "failed", f"{worker.id}: a token was skipped")
             return False
         emitted.append(token_id)
         if last:
@@ -150,15 +185,7 @@ class Dispatcher:
         self, worker: Worker, attempt: Attempt, choices: Sequence[int], *, preempted: bool, reason: str
     ) -> None:
         """No `choices` means all."""
-        request, placement = self._find(attempt)
-        if request is None or placement is None:
-            return
-        if worker is placement.prefill and placement.decoding and worker is not placement.decode:
-            self.prefilled(worker, attempt)  # its part is done, and its report will not come later than this
-        elif worker is placement.prefill or worker is placement.decode:
-            running = placement.choices.intersection(choices or placement.choices)
-            if running:
-                self._retry(request, placement, running, not preempted, f"{worker.id}: {reason}")
+        self._take_back(worker, attempt, choices, "preempted" if preempted else "failed", reason)
 
     def is_current(self, attempt: Attempt) -> bool:
         return self._find(attempt)[1] is not None
@@ -168,7 +195,7 @@ class Dispatcher:
         while passed < min(self.queued, LOOKAHEAD):
             request = self._requests[request_id := self._queue[passed][1]]
             need = request.next_need()
-            site = choose(need, self.workers, split=self._split)
+            site = choose(need, self._staying, split=self._split)
             if isinstance(site, Site):
                 self._next.starts.append(Start(request.place(need, site), site))
                 if not request.waiting:
@@ -187,8 +214,26 @@ class Dispatcher:
         return request, None if request is None else request.placements.get(attempt.number)
 
     def _find_usable(self) -> None:
-        roles = {(worker.role, worker.link) for worker in self.workers}
-        self.usable = [w for w in self.workers if not self._split or {("prefill", w.link), ("decode", w.link)} <= roles]
+        self._staying = [worker for worker in self.workers if not worker.draining]
+        self.usable = [w for w in self._staying if not self._split or w.linked or w.unchecked or w.unreachable]
+
+    def _fail_stranded(self, why: str) -> None:
+        for _, request_id in list(self._queue):
+            if choose(self._requests[request_id].next_need(), self._staying, split=self._split) is Wait.FOREVER:
+                self._fail(request_id, NoWorker(f"{why}, and no other worker can take this request"))
+
+    def _take_back(self, worker: Worker, attempt: Attempt, choices: Sequence[int], cause: Cause, reason: str) -> None:
+        request, placement = self._find(attempt)
+        if request is None or placement is None:
+            return
+        if worker is placement.prefill and placement.decoding and worker is not placement.decode:
+            self.prefilled(worker, attempt)  # its part is done, and its report will not come later than this
+        elif worker is placement.prefill or worker is placement.decode:
+            # The decode worker may be the first to notice that its source has run out of time to drain.
+            if cause != "preempted" and (worker.draining or (placement.prefill.draining and not placement.decoding)):
+                cause = "drained"
+            if running := placement.choices.intersection(choices or placement.choices):
+                self._retry(request, placement, running, cause, f"{worker.id}: {reason}")
 
     def _withdraw(self, request: Progress, placement: Placement, choices: Collection[int]) -> None:
         """Takes choices from workers that may still be running them, or holding blocks for them."""
@@ -198,12 +243,12 @@ class Dispatcher:
                 self._next.cancels.append(Cancel(worker, placement.attempt, named))
         request.end(placement, choices)
 
-    def _retry(self, request: Progress, placement: Placement, choices: Collection[int], failed: bool, why: str) -> None:
+    def _retry(self, request: Progress, placement: Placement, choices: Collection[int], cause: Cause, why: str) -> None:
         self._withdraw(request, placement, choices)
         if not request.waiting:
             self._enqueue(request)
-        request.wait_again(choices, failed=failed)
-        self._next.retries.append(Retry(placement.attempt, why))
+        request.wait_again(choices, failed=cause in ("worker_lost", "failed"))
+        self._next.retries.append(Retry(placement.attempt, why, cause))
         if request.exhausted:
             error = AttemptsExhausted(f"the request failed {MAX_FAILURES} times, last on {why}")
             self._fail(placement.attempt.request_id, error)

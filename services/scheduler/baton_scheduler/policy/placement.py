@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from baton_scheduler.policy.workers import Worker
 
@@ -14,6 +14,16 @@ COPY_COST = 1 / 8  # of a token whose KV is copied
 
 # A worker shares its steps between prompts, so a prompt need not wait for one this many times as long.
 MUCH_LONGER = 4
+
+Kind = Literal["hand_off", "colocate", "one_token", "no_prefill_worker", "no_link"]
+
+_REASONS: dict[Kind, str] = {
+    "hand_off": "split: the prompt is handed to a decode worker",
+    "colocate": "colocate: every worker is a replica",
+    "one_token": "split: one token needs no decode worker",
+    "no_prefill_worker": "split: no prefill worker can hold the prompt",
+    "no_link": "split: the decode worker's links to the prefill workers have failed their check",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +43,8 @@ class Site(NamedTuple):
     prefill: Worker
     decode: Worker
     choices: int  # how many of them these workers can take in one record
-    reason: str
+    reason: str  # for people
+    kind: Kind  # the same as a label
 
 
 class Wait(Enum):
@@ -48,29 +59,24 @@ def choose(need: Need, workers: Collection[Worker], *, split: bool) -> Site | Wa
     if not decoders:
         return Wait.FOREVER
     if not split:
-        return _alone(need, decoders, "colocate: every worker is a replica")
+        return _alone(need, decoders, "colocate")
     links = {worker.link for worker in decoders}
     prefillers = [w for w in workers if w.role == "prefill" and w.link in links]
     prefillers = [w for w in prefillers if w.capacity > need.known_tokens and w.max_model_len >= longest]
     if not prefillers:
-        return _alone(need, decoders, "split: no prefill worker can hold the prompt")
+        return _alone(need, decoders, "no_prefill_worker")
     if need.tokens_left == 1:
-        return _alone(need, prefillers, "split: one token needs no decode worker")
+        return _alone(need, prefillers, "one_token")
 
-    decoders = [worker for worker in decoders if _has_room(worker, need)]
-    links = {worker.link for worker in decoders}
-    prefillers = [worker for worker in prefillers if worker.link in links]
-    if not prefillers:
-        return Wait.FOR_ROOM
-    prefill = min(prefillers, key=lambda w: (_prefill_cost(w, need), w.placements))
-    if not _takes_prompt(prefill, need):
-        return Wait.FOR_PREFILL
-    decode = min(
-        (worker for worker in decoders if worker.link == prefill.link),
-        key=lambda w: (SEQUENCE_COST * w.sequences + COPY_COST * uncached_tokens(w, need), w.placements),
-    )
-    choices = min(_most_choices(prefill, need), _most_choices(decode, need))
-    return Site(prefill, decode, choices, "split: the prompt is handed to a decode worker" + _hit(prefill, need))
+    split_site = _handed_off(need, prefillers, decoders)
+    # A decode worker that no hand-off can reach is still a replica, and takes its share of the load.
+    cut_off = [w for w in decoders if w.unreachable and _out_of_reach(w, prefillers)]
+    lone_site = _alone(need, cut_off, "no_link")
+    if not isinstance(lone_site, Site):
+        return lone_site if split_site is Wait.FOR_ROOM else split_site
+    if isinstance(split_site, Site) and split_site.decode.sequences <= lone_site.decode.sequences:
+        return split_site
+    return lone_site
 
 
 def uncached_tokens(worker: Worker, need: Need) -> int:
@@ -87,14 +93,34 @@ def blocks_to_start(worker: Worker, need: Need, choices: int) -> int:
     return need.known_tokens // worker.link.block_size + choices
 
 
-def _alone(need: Need, workers: list[Worker], reason: str) -> Site | Wait:
+def _handed_off(need: Need, prefillers: list[Worker], decoders: list[Worker]) -> Site | Wait:
+    roomy = [worker for worker in decoders if _has_room(worker, need)]
+    prefillers = [worker for worker in prefillers if not worker.linked.isdisjoint(roomy)]
+    if not prefillers:
+        return Wait.FOR_ROOM  # or for the check of a link
+    prefill = min(prefillers, key=lambda w: (_prefill_cost(w, need), w.placements))
+    if not _takes_prompt(prefill, need):
+        return Wait.FOR_PREFILL
+    decode = min(
+        (worker for worker in roomy if worker in prefill.linked),
+        key=lambda w: (SEQUENCE_COST * w.sequences + COPY_COST * uncached_tokens(w, need), w.placements),
+    )
+    choices = min(_most_choices(prefill, need), _most_choices(decode, need))
+    return Site(prefill, decode, choices, _REASONS["hand_off"] + _hit(prefill, need), "hand_off")
+
+
+def _alone(need: Need, workers: list[Worker], kind: Kind) -> Site | Wait:
     roomy = [worker for worker in workers if _has_room(worker, need)]
     if not roomy:
         return Wait.FOR_ROOM
     worker = min(roomy, key=lambda w: (_prefill_cost(w, need), w.placements))
     if not _takes_prompt(worker, need):
         return Wait.FOR_PREFILL
-    return Site(worker, worker, _most_choices(worker, need), reason + _hit(worker, need))
+    return Site(worker, worker, _most_choices(worker, need), _REASONS[kind] + _hit(worker, need), kind)
+
+
+def _out_of_reach(decode: Worker, prefillers: list[Worker]) -> bool:
+    return decode.linked.isdisjoint(prefillers) and decode.unchecked.isdisjoint(prefillers)
 
 
 def _prefill_cost(worker: Worker, need: Need) -> int:

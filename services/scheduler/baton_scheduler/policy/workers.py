@@ -4,7 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from baton.core.cost import StepCost
 from baton.core.request import Attempt
+
+DEFAULT_POOL = "default"
+
+WorkerState = Literal["ready", "checking", "unpaired", "draining"]
 
 
 class Link(NamedTuple):
@@ -33,11 +38,19 @@ class Worker:
     address: str = ""
     pid: int = 0
     device: str = ""
+    pool: str = DEFAULT_POOL
 
     # As it last reported.
     running: int = 0
     kv_blocks_held: int = 0
     cached: set[bytes] = field(default_factory=set)
+    cost: StepCost | None = None
+    draining: bool = False
+
+    # The workers of the other role that it could share KV with, by what the check of their link has found.
+    linked: set["Worker"] = field(default_factory=set, repr=False)
+    unchecked: set["Worker"] = field(default_factory=set, repr=False)
+    unreachable: set["Worker"] = field(default_factory=set, repr=False)
 
     # Counted when an order is given, since a report is always a little old.
     sequences: int = 0  # choices that it is to generate
@@ -61,8 +74,9 @@ def mismatch(worker: Worker, other: Worker) -> str:
 
 def why_unpaired(workers: Collection[Worker]) -> str:
     """For a fleet in which no prefill worker can hand off to any decode worker."""
-    sides = {worker.role: worker for worker in workers}
+    sides = {worker.role: worker for worker in workers if not worker.draining}
     if len(sides) < 2:
         missing = " or ".join(role for role in ("prefill", "decode") if role not in sides)
-        return f"no {missing} worker has joined"
+        draining = any(worker.role not in sides for worker in workers)
+        return f"no {missing} worker " + ("is left that is not draining" if draining else "has joined")
     return f"no prefill worker can hand KV to a decode worker: {mismatch(sides['prefill'], sides['decode'])}"

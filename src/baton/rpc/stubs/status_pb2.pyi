@@ -79,6 +79,8 @@ class GetStatusResponse(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    REQUESTS_PREPARED_FIELD_NUMBER: _builtins.int
+    PREPARE_SECONDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     placement: _builtins.str
     serving: _builtins.bool
@@ -99,6 +101,9 @@ class GetStatusResponse(_message.Message):
     prompt_tokens: _builtins.int
     output_tokens: _builtins.int
     preemptions: _builtins.int
+    requests_prepared: _builtins.int
+    """Requests that were validated and tokenised, and how long that took in all."""
+    prepare_seconds: _builtins.float
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -129,10 +134,12 @@ class GetStatusResponse(_message.Message):
         prompt_tokens: _builtins.int = ...,
         output_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        requests_prepared: _builtins.int = ...,
+        prepare_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "errors", b"errors", "link_counts", b"link_counts", "links", b"links", "max_queued_requests", b"max_queued_requests", "model", b"model", "output_tokens", b"output_tokens", "placement", b"placement", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "queued", b"queued", "requests_ended", b"requests_ended", "revision", b"revision", "serving", b"serving", "uptime_s", b"uptime_s", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "errors", b"errors", "link_counts", b"link_counts", "links", b"links", "max_queued_requests", b"max_queued_requests", "model", b"model", "output_tokens", b"output_tokens", "placement", b"placement", "preemptions", b"preemptions", "prepare_seconds", b"prepare_seconds", "prompt_tokens", b"prompt_tokens", "queued", b"queued", "requests_ended", b"requests_ended", "requests_prepared", b"requests_prepared", "revision", b"revision", "serving", b"serving", "uptime_s", b"uptime_s", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -188,6 +195,7 @@ class WorkerStatus(_message.Message):
     COMPUTE_USE_FIELD_NUMBER: _builtins.int
     BANDWIDTH_USE_FIELD_NUMBER: _builtins.int
     POWER_WATTS_FIELD_NUMBER: _builtins.int
+    GPU_UUID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """`prefill` or `decode`."""
@@ -215,6 +223,7 @@ class WorkerStatus(_message.Message):
     compute_use: _builtins.float
     bandwidth_use: _builtins.float
     power_watts: _builtins.float
+    gpu_uuid: _builtins.str
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of its libraries and driver."""
@@ -250,10 +259,11 @@ class WorkerStatus(_message.Message):
         compute_use: _builtins.float | None = ...,
         bandwidth_use: _builtins.float | None = ...,
         power_watts: _builtins.float | None = ...,
+        gpu_uuid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "compute_use", b"compute_use", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "power_watts", b"power_watts", "step_cost", b"step_cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "block_size", b"block_size", "compute_use", b"compute_use", "device", b"device", "dtype", b"dtype", "hardware", b"hardware", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "pid", b"pid", "power_watts", b"power_watts", "role", b"role", "running", b"running", "state", b"state", "step_cost", b"step_cost", "transport", b"transport", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "block_size", b"block_size", "compute_use", b"compute_use", "device", b"device", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "hardware", b"hardware", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "pid", b"pid", "power_watts", b"power_watts", "role", b"role", "running", b"running", "state", b"state", "step_cost", b"step_cost", "transport", b"transport", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bandwidth_use: _TypeAlias = _typing.Literal["bandwidth_use"]  # noqa: Y015
     _WhichOneofArgType__bandwidth_use: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use"]  # noqa: Y015

@@ -1,0 +1,63 @@
+"""The facts about one request, from which come its reply's last message, its log line, spans and metrics."""
+
+from dataclasses import dataclass, field
+
+from baton.core.request import Finish
+from baton_scheduler.classes import DEFAULT_TENANT, Endpoint, Length, output_length, prompt_length
+from baton_scheduler.policy.workers import DEFAULT_POOL
+from baton_scheduler.validation import ValidRequest
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Route:
+    """The fields of `baton.v1.Route`."""
+
+    trace_id: str
+    prefill_worker: str = ""
+    decode_worker: str = ""
+    transport: str = "none"
+    kv_bytes: int = 0
+    reason: str = ""
+    seed: int = 0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    handoff_ms: float = 0.0
+    decode_ms: float = 0.0
+    attempts: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """Times are on the monotonic clock, and None until they have come."""
+
+    endpoint: Endpoint
+    arrived_s: float
+    route: Route
+    usage: Usage = field(default_factory=Usage)
+    tenant: str = DEFAULT_TENANT
+    pool: str = DEFAULT_POOL
+    request: ValidRequest | None = None
+    queued_s: float | None = None
+    first_token_s: float | None = None
+    last_token_s: float | None = None
+    ended_s: float | None = None
+    finishes: dict[int, Finish] = field(default_factory=dict)  # by choice
+    outcome: str = ""  # `ok`, `cancelled`, or an error's reason in lower case
+
+    @property
+    def ttft_s(self) -> float | None:
+        return None if self.first_token_s is None else self.first_token_s - self.arrived_s
+
+    @property
+    def lengths(self) -> tuple[Length, Length]:
+        """Of the prompt, and of one choice's output. Until that is known, `max_tokens` stands in for it."""
+        assert self.request
+        output = self.usage.output_tokens / self.request.n if self.outcome == "ok" else self.request.max_tokens
+        return prompt_length(len(self.request.prompt_ids)), output_length(output)

@@ -1,0 +1,1 @@
+"""What `/metrics` shows. docs/observability.md lists it."""
