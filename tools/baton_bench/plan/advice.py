@@ -157,7 +157,7 @@ def _why_not(trial: Trial, outcomes: list[Outcome], basis: Basis, goal: GoalSett
         if lone_ms:
             reasons.append(
                 f"{len(lone_ms):,} of {trial.judged:,} requests take too long {what} even alone on a worker, up to "
-                f"{max(lone_ms):,.1f} ms. More GPUs cannot help: raise {flag}, or choose a faster GPU or a smaller model."
+                f"{max(lone_ms):,.1f} ms. More GPUs cannot help: raise {flag}, or choose a faster GPU."
             )
         if (crowded := slow - len(lone_ms)) > 0:
             reasons.append(f"{crowded:,} of {trial.judged:,} requests take too long {what} under load: {mend_load}.")

@@ -1,8 +1,8 @@
 """Common GPUs, by their makers' peak figures."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-GpuName = Literal["h100", "h200", "b200", "a100-80gb", "a100-40gb", "l40s", "l4"]
+from baton_bench.plan.settings import GpuName
 
 
 class Gpu(NamedTuple):

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from baton.settings import setting
-from baton_bench.plan.gpus import GpuName
+
+GpuName = Literal["h100", "h200", "b200", "a100-80gb", "a100-40gb", "l40s", "l4"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
 
-from baton.core.events import News, Prefilled, Returned
+from baton.core.events import Ended, News, Prefilled, Returned
 from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_bench.outcome import Ending, Outcome
 from baton_bench.plan.clients import Call, Callers
@@ -18,6 +18,7 @@ from baton_bench.work.prompts import block_names
 from baton_bench.work.request import Request, Workload
 from baton_scheduler.errors import Overloaded, RequestError
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
+from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.workers import Link, Worker
 
 Watch = Callable[[Outcome], bool]  # sees each outcome, and says whether the run is to stop
@@ -43,6 +44,7 @@ class Simulation:
         self._stopped = False
         for setup in setups:
             self._join(setup)
+        self._check_links()
 
     def run(self, workload: Workload, watch: Watch | None = None) -> list[Outcome]:
         """The outcomes in the order of their ends: one for each request, unless `watch` stops the run."""
@@ -59,8 +61,8 @@ class Simulation:
 
     def report(self, worker: Worker, news: News, returned: Sequence[Returned]) -> None:
         dispatcher, calls, now_s = self._dispatcher, self._calls, self.clock.now_s
-        # A token that leaves its sequence running makes room for nothing.
-        decisive = bool(news.events)
+        # Only an end makes room, and deciding is the dearest part of a run with a queue.
+        decisive = any(isinstance(event, Prefilled | Ended) for event in news.events) if news.events else False
         for event in news.events:
             if isinstance(event, Prefilled) and dispatcher.prefilled(worker, event.attempt):
                 call = calls[event.attempt.request_id]
@@ -111,9 +113,16 @@ class Simulation:
             max_num_seqs=setup.max_num_seqs,
             max_num_batched_tokens=setup.max_num_batched_tokens,
             max_model_len=setup.max_model_len,
+            cost=learned_cost(self._hardware.steps),
         )
         self.fleet[worker] = Services(self._host, setup, worker, self)
         self._dispatcher.join(worker)
+
+    def _check_links(self) -> None:
+        while pairs := self._dispatcher.links.start_checks(self.clock.now_s):
+            for pair in pairs:
+                verdict = Verdict(gb_per_s=self._hardware.link_bytes_per_s / 1e9)
+                self._dispatcher.link_checked(pair.decode, verdict, self.clock.now_s)
 
     # From clients.
 
@@ -180,7 +189,7 @@ class Simulation:
             self.clock.after(message_s, partial(self.fleet[cancel.worker].cancel, cancel.attempt, cancel.choices))
         for retry in decision.retries:
             if call := self._calls.get(retry.attempt.request_id):
-                call.preemptions += 1  # nothing else goes wrong here
+                call.preemptions += retry.cause == "preempted"
         for start in decision.starts:
             self.clock.after(message_s, self._order(start))
         for end in decision.ends:
