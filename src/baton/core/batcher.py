@@ -52,7 +52,7 @@ class _Step:
         self.sequences.append(sequence)
         if samples:
             self.rows.append(sequence)
-        if not sequence.prefilled:
+        if not sequence.prefilled and sequence.draw is None:  # its first token may still be in flight
             self.prompt_chunks.append(PromptChunk(sequence.record.attempt, start, len(token_ids)))
         if sequence.sat_out:
             self.latecomers[sequence.record.attempt], sequence.sat_out = sequence.sat_out, None

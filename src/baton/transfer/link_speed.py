@@ -36,16 +36,15 @@ def likely_cause(transport: str, here: PoolSite, there: PoolSite, reference: Ref
     """Why a link is slow, and the remedy."""
     if transport == "grpc":
         return "--kv-transport grpc sends KV through host memory and a socket; use nixl"
+    apart = (here.pid_namespace, here.ipc_namespace) != (there.pid_namespace, there.ipc_namespace)
+    if apart and here.host == there.host:
+        return "the workers are in separate PID or IPC namespaces, so KV moves over TCP; let containers share both"
     if limit := here.ucx_tls or there.ucx_tls:
         return f"UCX_TLS={limit} limits the ways that UCX may use; unset it"
     if here.host != there.host:
         return (
             "KV moves between hosts over TCP; give both workers an RDMA device with GPUDirect and no memlock limit, "
             "or put them on one host"
-        )
-    if (here.pid_namespace, here.ipc_namespace) != (there.pid_namespace, there.ipc_namespace):
-        return (
-            "the workers are in separate PID or IPC namespaces, so KV moves over TCP; let their containers share both"
         )
     if reference.obstacle and here.gpu_uuid:
         return f"{reference.obstacle}; show all GPUs to all workers, and check their peer access with `baton doctor`"
