@@ -23,7 +23,8 @@ class Evidence:
     facts: ServerFacts
     targets: Targets
     client_cpu: float | None = None
-    client_limit: int | None = None  # on open requests, where they also have times of arrival
+    concurrency: int | None = None  # the client's limit on open requests
+    is_closed_loop: bool = False  # each request is due as another ends
 
     @property
     def ttft_ms(self) -> float:
@@ -79,8 +80,9 @@ def _client(run: Evidence) -> Verdict | None:
     if not run.card.late_ms or not run.is_much_of_ttft(run.card.late_ms.mean):
         return None
     evidence = f"The client sent requests {run.card.late_ms.mean:,.0f} ms late, {_of_ttft(run)}."
-    advice = f"Raise --max-concurrency above {run.client_limit}." if run.client_limit else smaller_load
-    return Verdict("client", evidence, advice)
+    if run.concurrency and not run.is_closed_loop:
+        return Verdict("client", evidence, f"Raise --max-concurrency above {run.concurrency}.")
+    return Verdict("client", evidence, smaller_load)
 
 
 def _tokenising(run: Evidence) -> Verdict | None:
@@ -167,13 +169,16 @@ def _slow_prompts(run: Evidence, long: list[Outcome]) -> Verdict | None:
 
 def _over_admission(run: Evidence) -> Verdict | None:
     card, targets = run.card, run.targets
-    if run.slow_streams and (running := run.facts.peak_running or 0) > 1:
+    queued_too_long = len(run.slow_starts) if run.queue_matters else 0
+    if len(run.slow_streams) > queued_too_long and (running := run.facts.peak_running or 0) > 1:
         evidence = (
             f"{len(run.slow_streams)} streams missed the gap of {targets.itl_ms:,g} ms, in batches of up to {running}."
         )
         return Verdict("over-admission", evidence, f"Lower --max-num-seqs{_to_half(running)}.")
-    if run.slow_starts and run.queue_matters and targets.ttft_ms is not None:
-        evidence = f"{len(run.slow_starts)} requests were admitted but missed the first token's target. {_waited(run)}"
+    if queued_too_long and targets.ttft_ms is not None:
+        evidence = f"{queued_too_long} requests were admitted but missed the first token's target. {_waited(run)}"
+        if run.is_closed_loop:  # a refusal would only bring on the next request
+            return Verdict("over-admission", evidence, f"Lower --max-concurrency{_to_half(run.concurrency)}.")
         # Little's law: a queue of this length is worked off within half of the target.
         length = max(int(card.completed_per_s * targets.ttft_ms / 2000), 1)
         return Verdict("over-admission", evidence, f"Lower --max-queued-requests to {length}.")

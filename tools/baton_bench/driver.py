@@ -77,7 +77,7 @@ class Run:
                 if not index:
                     self._began = monotonic()
                 due = self._began + request.due_s
-                while (wait_s := due - monotonic()) > 0:  # a timer may ring early
+                while (wait_s := due - monotonic()) > 0:  # noqa: ASYNC110  # a timer may ring early
                     await asyncio.sleep(max(wait_s, 0.001))
                 if places is not None and index >= places:
                     freed_at = await self._freed_at.get()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
 
 from baton.errors import StartError
@@ -49,7 +48,9 @@ class Pair:
     @property
     def shared_characters(self) -> int:
         """Where the texts part."""
-        return len(commonprefix([answer.text for answer in self.answers]))
+        first, second = (answer.text for answer in self.answers)
+        shorter = min(len(first), len(second))
+        return next((index for index in range(shorter) if first[index] != second[index]), shorter)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from baton_bench.clients.interface import CallError, Client
 from baton_bench.status import read_status
 
 _POLL_S = 0.2
+_SETTLE_S = 2.0
 _STOP_TIMEOUT_S = 60
 
 
@@ -63,8 +64,13 @@ async def _answers(client: Client) -> bool:
 async def _is_ready(client: Client) -> bool:
     if not await _answers(client):
         return False
-    status = await read_status(client)
-    return status is None or (status.serving and all(worker.state == "ready" for worker in status.workers))
+    if (before := await read_status(client)) is None:
+        return True
+    # Baton serves as soon as one pair of workers can, and does not know how many are still to join.
+    await asyncio.sleep(_SETTLE_S if before.serving else 0)
+    after = await read_status(client) or before
+    all_ready = all(worker.state == "ready" for worker in after.workers)
+    return before.serving and all_ready and len(after.workers) == len(before.workers)
 
 
 async def _stop(shell: "subprocess.Popen[bytes]") -> None:

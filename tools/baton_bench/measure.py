@@ -48,14 +48,19 @@ class Measurement:
             card = replace(card, offered_per_s=None)
         if facts.preemptions is not None:  # routes miss those of cancelled requests, and count failures too
             card = replace(card, preemptions=facts.preemptions)
-        client_limit = None if run.is_closed_loop else run.workload.concurrency
+        evidence = Evidence(
+            outcomes, card, facts, targets, self._client_cpu, run.workload.concurrency, run.is_closed_loop
+        )
         caveats = Counter(outcome.caveat for outcome in outcomes if outcome.caveat)
+        notes = [f"{count} of {card.requests} requests {caveat}." for caveat, count in caveats.items()]
+        if len({sum(map(len, reading.stages)) for reading in self._watch.readings}) > 1:
+            notes.append("Workers joined or left meanwhile.")
         return Point(
             label=label,
             scorecard=card,
             server=facts,
             client_cpu=self._client_cpu,
-            verdict=diagnose(Evidence(outcomes, card, facts, targets, self._client_cpu, client_limit)),
-            notes=[f"{count} of {card.requests} requests {caveat}." for caveat, count in caveats.items()],
+            verdict=diagnose(evidence),
+            notes=notes,
             timeline=timeline(outcomes),
         )

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from baton.errors import StartError
 from baton_bench.clients.interface import Call, CallError, Client
 from baton_bench.clients.reception import Reception
-from baton_bench.settings import PromptForm
 from baton_bench.work.prompts import token_ids
 from baton_bench.work.request import Request, Segment
+
+PromptForm = Literal["ids", "text", "chat"]
 
 # After a space, each is one token in common vocabularies.
 _WORDS = """

@@ -54,14 +54,12 @@ def from_status(status: Status) -> Reading:
                 max_num_seqs=worker.max_num_seqs or None,
             )
         )
-    slow = next((link for link in status.links if link.state == "slow"), None)
     return Reading(
         queued=status.queued,
         stages=list(stages.values()),
         peak_memory_bytes=sum(worker.peak_memory_bytes or 0 for worker in status.workers) or None,
         max_num_batched_tokens=max((worker.max_num_batched_tokens for worker in status.workers), default=0) or None,
-        slow_link=slow
-        and f"{slow.prefill_worker} to {slow.decode_worker}, {slow.gb_per_s or 0:.2g} GB/s: {slow.problem}",
+        slow_link=next((str(link) for link in status.links if link.state == "slow"), None),
         preemptions=status.preemptions,
         prepare_s=status.prepare_seconds,
         prepare_count=status.requests_prepared,

@@ -5,9 +5,6 @@ from typing import Literal
 
 from baton.settings import setting
 
-PromptForm = Literal["ids", "text", "chat"]
-Swept = Literal["rate", "max-num-batched-tokens", "max-num-seqs"]
-
 
 @dataclass(frozen=True)
 class ClientSettings:
@@ -18,7 +15,7 @@ class ClientSettings:
     )
     api_key: str | None = setting(None, "Sent as `authorization: Bearer`. It is never saved.")
     served_model_name: str | None = setting(None, "The model to ask for. Unset: the first that the server lists.")
-    prompts_as: PromptForm = setting(
+    prompts_as: Literal["ids", "text", "chat"] = setting(
         "ids", "Send token ids, a text of as many words, or that text as a chat's message. Only text is tokenised."
     )
     prompt_salt: int | None = setting(
@@ -36,7 +33,9 @@ class ClientSettings:
 class SweepSettings:
     """What is varied, if anything."""
 
-    sweep: Swept | None = setting(None, "Runs the work once for each value of the offered rate, or of a server's flag.")
+    sweep: Literal["rate", "max-num-batched-tokens", "max-num-seqs"] | None = setting(
+        None, "Runs the work once for each value of the offered rate, or of a server's flag."
+    )
     sweep_values: str | None = setting(
         None, "Such as 8,16,32. Unset, for the rate: it doubles until the server is saturated."
     )

@@ -21,6 +21,7 @@ class WorkerStatus(msgspec.Struct):
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     device: str = ""
+    gpu_uuid: str = ""
     hardware: str = ""
     dtype: str = ""
     versions: dict[str, str] = {}
@@ -33,6 +34,9 @@ class LinkStatus(msgspec.Struct):
     state: str = ""
     gb_per_s: float | None = None
     problem: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.prefill_worker} to {self.decode_worker}, at {self.gb_per_s or 0:.2g} GB/s: {self.problem}"
 
 
 class Status(msgspec.Struct):
@@ -49,9 +53,7 @@ class Status(msgspec.Struct):
 
     @property
     def gpus(self) -> int | None:
-        """None on the CPU, and where two workers name one device: they may share it, or be on two machines."""
-        devices = [worker.device for worker in self.workers if worker.device.startswith("cuda")]
-        return len(devices) if devices and len(set(devices)) == len(devices) else None
+        return len({worker.gpu_uuid for worker in self.workers if worker.gpu_uuid}) or None
 
 
 async def read_status(client: Client) -> Status | None:
