@@ -33,5 +33,5 @@ def run_name(result: Result) -> str:
 
 
 def targets_text(targets: Targets) -> str:
-    limits = {"first token": targets.ttft_ms, "a request's p95 gap": targets.itl_ms}
+    limits = {"first token": targets.ttft_ms, "a request's p95 gap between tokens": targets.itl_ms}
     return ", ".join(f"{name} within {ms:,g}\xa0ms" for name, ms in limits.items() if ms is not None) or "none"

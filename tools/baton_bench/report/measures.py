@@ -6,10 +6,10 @@ from operator import attrgetter
 from typing import Literal
 
 from baton_bench.outcome import Targets
-from baton_bench.report.figures import gibibytes
+from baton_bench.report.figures import UNKNOWN, figure, gibibytes
 from baton_bench.result import Point, Result
 
-LATENCIES = {"ttft_ms": "First token", "itl_ms": "Gap between tokens", "queue_ms": "Queue", "e2e_ms": "End to end"}
+LATENCIES = {"ttft_ms": "First token", "itl_ms": "Token gap", "queue_ms": "Queue", "e2e_ms": "End to end"}
 PERCENTILES = ("p50", "p95", "p99")
 
 
@@ -20,6 +20,10 @@ class Measure:
     of: Callable[[Point], float | None]
     better: Literal["higher", "lower"] | None = None
     target: Callable[[Targets], float | None] = lambda _: None
+    absent: str = UNKNOWN  # what None means
+
+    def text(self, value: float | None) -> str:
+        return self.absent if value is None else figure(value)
 
     @property
     def title(self) -> str:
@@ -51,7 +55,7 @@ def _preemptions(point: Point) -> int | None:
     return point.scorecard.preemptions if point.server.preemptions is None else point.server.preemptions
 
 
-OFFERED = Measure("Offered", "requests/s", _path("scorecard", "offered_per_s"))
+OFFERED = Measure("Offered", "requests/s", _path("scorecard", "offered_per_s"), absent="all at once")
 COMPLETED = Measure("Completed", "requests/s", _path("scorecard", "completed_per_s"), "higher")
 GOODPUT = Measure("Goodput", "requests/s", _path("scorecard", "goodput_per_s"), "higher")
 OUTPUT = Measure("Output", "tokens/s", _path("scorecard", "output_tokens_per_s"), "higher")

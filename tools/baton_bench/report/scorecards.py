@@ -1,7 +1,7 @@
 """All that the report says about one point."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton_bench.outcome import Targets
 from baton_bench.report import measures
@@ -47,7 +47,7 @@ def card_of(point: Point, targets: Targets) -> Card:
 
 
 def _figures(name: str, group: Sequence[Measure], point: Point) -> Table:
-    return Table([name, ""], [Row(measure.title, [Cell(figure(measure.of(point)))]) for measure in group])
+    return Table([name, ""], [Row(measure.title, [Cell(measure.text(measure.of(point)))]) for measure in group])
 
 
 def _latencies(point: Point, targets: Targets) -> Table:
@@ -74,7 +74,8 @@ def _timeline(point: Point, targets: Targets) -> list[Lines]:
         chart("Requests in flight", {"": "in_flight"}),
         chart("First token p95, ms", {"": "ttft_p95_ms"}, targets.ttft_ms),
     ]
-    return [one for one in charts if one]
+    drawn = [one for one in charts if one and len(one.series[0].points) > 1]
+    return [replace(one, x=drawn[0].x) for one in drawn]  # so that they can be read against each other
 
 
 def _band_name(band: Band) -> str:

@@ -35,4 +35,5 @@ def latency_cell(value: float | None, target: float | None) -> Cell:
 
 
 def measured_cell(measure: Measure, point: Point, targets: Targets) -> Cell:
-    return latency_cell(measure.of(point), measure.target(targets))
+    value = measure.of(point)
+    return Cell(measure.absent) if value is None else latency_cell(value, measure.target(targets))
