@@ -35,7 +35,7 @@ def test_a_request_continues_its_callers_trace_and_closes_with_one_line(tmp_path
     with Collector() as collector:
         env = collector.env | {"OTEL_RESOURCE_ATTRIBUTES": "site=test"}
         with served_request(tmp_path, env) as (scheduler, record, reply):
-            wait_for(lambda: len(collector.received) == 3, "spans are missing")
+            wait_for(lambda: len(collector.received) == 4, "spans are missing")
             assert scheduler.stop() == 0
             logs, output = scheduler.logs(), scheduler.output()
 
@@ -43,7 +43,7 @@ def test_a_request_continues_its_callers_trace_and_closes_with_one_line(tmp_path
     root = spans.pop("baton.v1.InferenceService/Generate")
     assert (root.parent_span_id.hex(), reply.route.trace_id) == (CALLER_SPAN, TRACE_ID)
     parents = {name: span.parent_span_id for name, span in spans.items()}
-    assert parents == {"prepare": root.span_id, "queue": root.span_id}
+    assert parents == dict.fromkeys(("prepare", "queue", "placement"), root.span_id)
     assert record.trace_context["traceparent"] == f"00-{TRACE_ID}-{root.span_id.hex()}-01"
     assert (attributes(root)["baton.request_id"], attributes(root)["baton.seed"]) == (reply.request_id, str(2**64 - 1))
     assert collector.resources[0].items() >= {"service.name": "baton-scheduler", "site": "test"}.items()
