@@ -101,7 +101,7 @@ def test_the_wait_for_a_place_counts_when_requests_have_times(against):
     assert "Raise --max-concurrency" in point.verdict.advice
 
 
-@pytest.mark.parametrize("usage", ["running", "final"])
+@pytest.mark.parametrize("usage", ["running", "final", "with finish"])
 def test_tokens_that_share_a_chunk_share_its_wait(against, usage):
     server = Paced(first_s=lambda n: 0.3, gap_s=lambda n: 0.02, chunks=(1, 4, 1, 3), usage=usage)
     [outcome] = against(server, sending(work(output_tokens=18)))

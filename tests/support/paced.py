@@ -21,7 +21,7 @@ class Paced:
     first_s: object = lambda index: 0
     gap_s: object = lambda index: 0
     chunks: tuple = (1,)  # how many tokens each chunk has, in a cycle
-    usage: str = "running"  # or `final`, or `none`
+    usage: str = "running"  # or `final`, `with finish`, `none`
     word: object = lambda position: " abc"
     refuse: object = lambda index, body: None  # a response in place of the stream
     ending: str = "stop"  # or `cut`, `silent`, `error`, `garbage`, `abort`, `hang`, all after two tokens
@@ -85,8 +85,8 @@ class Paced:
             await send(text, usage={"completion_tokens": sent} if self.usage == "running" else None)
         match ending:
             case "stop":
-                await send("", "length")
-                if self.usage != "none":
+                await send("", "length", usage={"completion_tokens": sent} if self.usage == "with finish" else None)
+                if self.usage in ("running", "final"):
                     await response.write(_event({"choices": [], "usage": {"completion_tokens": sent}}))
             case "cut":
                 request.transport.close()

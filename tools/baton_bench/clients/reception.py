@@ -40,9 +40,9 @@ class Reception:
     def add(self, text: str, total: int | None) -> None:
         """`total` is the count of tokens so far, where the server gives it."""
         before = self._totals[-1] if self._totals else 0
+        if not text and not (self._totals_are_exact and (total or 0) > before):  # such as a role, or a closing usage
+            return
         if total is None or total <= before:
-            if not text:
-                return
             if total is not None and total == before > 0:  # text that was held back, and no new token
                 self.texts[-1] += text
                 return
