@@ -199,13 +199,15 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
         hello = worker_module.introduce("decode", None, runner, weights, settings, listener.port)
         self.members[hello.boot_id] = member = Member(runner, hello)
 
+        listener.health.publish = publish = mock.AsyncMock(wraps=listener.health.publish)
+
         def open_slow_link(*arguments):
             member.link = SlowLink(open_transport(*arguments))
             return member.link
 
         with mock.patch.object(worker_module, "open_transport", open_slow_link):
             member.task = asyncio.create_task(worker_module.work(runner, hello, settings, listener, member.drain))
-            await until(lambda: member.reports or member.task.done())
+            await until(lambda: (member.reports and publish.await_count) or member.task.done())
         return member
 
     async def failure_of(self, member):

@@ -12,6 +12,7 @@ from baton.core.steps import Delay
 from baton.telemetry import traces
 from tests.support.worker_rig import Rig, on_loop, record_of, until
 
+NAMES = ("prefill", "hand-off", "decode", "prefill chunk", "kv read")
 ROOT = "cd" * 8
 SAMPLED, UNSAMPLED = ({"traceparent": f"00-{'ab' * 16}-{ROOT}-{flags}"} for flags in ("01", "00"))
 
@@ -35,8 +36,10 @@ async def test_a_split_request_has_a_span_for_each_chunk_and_phase_and_an_unsamp
             reader.decode(record, source, context)
             await reader.output(record)
 
-    *chunks, prefill, hand_off, decode = spans()
-    assert [span.name for span in spans()] == [*["prefill chunk"] * 3, "prefill", "hand-off", "decode"]
+    (prefill,), (hand_off,), (decode,), chunks, reads = map(spans, NAMES)
+    assert {span.name for span in spans()} == set(NAMES)
+    assert len(reads) <= len(chunks)
+    assert {read.parent.span_id for read in reads} == {hand_off.context.span_id}
     assert {f"{span.parent.span_id:x}" for span in (prefill, hand_off, decode)} == {ROOT}
     assert {chunk.parent.span_id for chunk in chunks} == {prefill.context.span_id}
     pieces = [(chunk.attributes["baton.first_position"], chunk.attributes["baton.tokens"]) for chunk in chunks]
@@ -44,7 +47,8 @@ async def test_a_split_request_has_a_span_for_each_chunk_and_phase_and_an_unsamp
     assert all(prefill.start_time - 10**8 < chunk.start_time < chunk.end_time < prefill.end_time for chunk in chunks)
     copy = hand_off.attributes
     assert (copy["baton.transport"], copy["baton.kv_bytes"]) == ("grpc", 5 * reader.hello.block_bytes)
-    assert copy["baton.gb_per_s"] >= copy["baton.kv_bytes"] / (hand_off.end_time - hand_off.start_time)
+    assert sum(read.attributes["baton.kv_bytes"] for read in reads) == copy["baton.kv_bytes"]
+    assert 1.01 * copy["baton.gb_per_s"] >= copy["baton.kv_bytes"] / (hand_off.end_time - hand_off.start_time)
     assert decode.attributes["baton.decoded_tokens"] == 19
     assert decode.attributes["baton.longest_gap_ms"] > copy["baton.handoff_ms"]
     assert decode.attributes["baton.longest_gap_cause"] in [delay.value for delay in Delay]

@@ -108,6 +108,7 @@ class Pull:
         else:
             self.hand_off.read_ended()
             self._reading_s += now_s() - started_s
+            self._job.read(len(read.local_blocks) * self._worker.block_bytes, started_s)
         self._changed.set()
 
     async def _talk(self, sources: Sources) -> None:

@@ -61,7 +61,7 @@ class Job:
             self._span.set_attributes(
                 {
                     "baton.decoded_tokens": self._decoded_tokens,
-                    "baton.longest_gap_ms": self._gaps.longest_s * 1000,
+                    "baton.longest_gap_ms": round(self._gaps.longest_s * 1000, 2),
                     "baton.longest_gap_cause": self._gaps.cause.value,
                 }
             )
@@ -72,6 +72,9 @@ class Job:
         self._admitted_s = now_s()
 
     def computed(self, chunk: PromptChunk, step: Step) -> None:
+        # Where steps overlap, this one's start may lie before the order's arrival.
+        started_s = max(step.started_s, self._arrived_s)
+        self._admitted_s = min(self._admitted_s, started_s)  # the news of that may have been slow to get here
         if self._span is None:
             return
         self._step_ended_s = step.ended_s
@@ -81,8 +84,6 @@ class Job:
             "baton.step_tokens": step.work.tokens,
             "baton.step_sequences": len(step.work.plan.chunks),
         }
-        # Where steps overlap, this one's start may lie before the order's arrival.
-        started_s = max(step.started_s, self._arrived_s)
         start_span("prefill chunk", self._span, facts, start_ns=_unix_ns(started_s)).end(_unix_ns(step.ended_s))
 
     def prefilled(self, event: Prefilled) -> None:
@@ -98,9 +99,15 @@ class Job:
                 "baton.prompt_tokens": len(self.record.prompt_ids),
                 "baton.replayed_tokens": len(self.record.emitted_ids),
                 "baton.cached_tokens": event.cached_tokens,
-                "baton.waited_ms": waited_ms,
+                "baton.waited_ms": round(waited_ms, 2),
             }
         )
+
+    def read(self, kv_bytes: int, started_s: float) -> None:
+        """One of a hand-off's reads has ended. There is at most one for each chunk."""
+        if self._span is not None:
+            facts = {"baton.kv_bytes": kv_bytes, "baton.gb_per_s": _gb_per_s(kv_bytes, now_s() - started_s)}
+            start_span("kv read", self._span, facts, start_ns=_unix_ns(started_s)).end()
 
     def handed_off(self, copy: Copy) -> None:
         attempt, unhidden_s = self.record.attempt, now_s() - copy.first_token_s
@@ -113,10 +120,10 @@ class Job:
             "baton.source": copy.source_id,
             "baton.transport": self._worker.transport.name,
             "baton.kv_bytes": copy.kv_bytes,
-            "baton.handoff_ms": unhidden_s * 1000,
+            "baton.handoff_ms": round(unhidden_s * 1000, 2),
         }
         if copy.kv_bytes:
-            facts["baton.gb_per_s"] = copy.kv_bytes / copy.reading_s / 1e9
+            facts["baton.gb_per_s"] = _gb_per_s(copy.kv_bytes, copy.reading_s)
         self.end(facts)
         for_blocks_s = max(copy.reserved_s - copy.first_token_s, 0.0)
         waits = {Delay.BLOCKS: for_blocks_s, Delay.HAND_OFF: unhidden_s - for_blocks_s}
@@ -150,6 +157,10 @@ class Job:
         request_id, number = self.record.attempt
         facts: Facts = {"baton.worker": self._worker.worker_id, "baton.request_id": request_id, "baton.attempt": number}
         return start_span(phase, self._trace_context, facts)
+
+
+def _gb_per_s(size: int, seconds: float) -> float:
+    return float(f"{size / seconds / 1e9:.3g}")
 
 
 def _unix_ns(monotonic_s: float) -> int:
