@@ -144,6 +144,11 @@ def test_a_sweep_leads_with_its_highest_goodput():
     assert "simulated" not in words.lower()
 
 
+def test_a_sweep_names_what_ends_it():
+    points = [replace(point(8), verdict=Verdict("none", "", "")), point(32, 4.0, "sequence cap")]
+    assert "Beyond it, at sequence cap 32/s : Bottleneck: sequence cap." in Page(render([run(points=points)])).words
+
+
 def test_a_scorecard():
     words = Page(render([run(points=[point(8)], sweep=None)])).words
     assert "First token 100 100 100 100 100 500 20 Token gap 20.0" in words
@@ -172,7 +177,7 @@ def test_runs_side_by_side():
     assert "First token p95, ms 100 worse, 3.00× 300" in words
     assert "Not like for like" not in words
     other = replace(after, targets=Targets(), settings={"prompt_scale": 2})
-    assert "These runs differ in work, latency targets." in Page(render([before, other])).words
+    assert "These runs differ in: work, latency targets." in Page(render([before, other])).words
 
 
 def test_a_simulated_run_is_marked_on_every_chart():

@@ -48,6 +48,6 @@ def doubling_axis(values: Sequence[float]) -> Axis:
 
 def tick_label(value: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if value >= 10 * size or (value >= size and value % size == 0):
+        if value >= max(size, 10_000):
             return f"{value / size:.3g}{suffix}"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -58,7 +58,7 @@ def lines(
     xs, ys = zip(*(point for one in drawn for point in one.points), strict=True)
     if target is not None and target > 10 * max(ys):
         target = None  # it would press the lines flat
-    y = axis_over(ys if target is None else [*ys, target], may_be_logarithmic=title.endswith(", ms"))
+    y = axis_over(ys if target is None else [*ys, target], may_be_logarithmic=swept)
     return Lines(title, x_title, drawn, doubling_axis(xs) if swept else axis_over(xs), y, target)
 
 

@@ -12,7 +12,7 @@ from baton_bench.report.axes import tick_label
 from baton_bench.report.figures import figure, gibibytes, run_name, share, targets_text
 from baton_bench.report.scorecards import card_of
 from baton_bench.report.side_by_side import side_by_side
-from baton_bench.report.sweeps import sweep_charts, sweep_table
+from baton_bench.report.sweeps import limiting_point, sweep_charts, sweep_table
 from baton_bench.result import Result
 
 # Controls, halves of surrogate pairs, and marks that would reverse the text around them.
@@ -47,7 +47,8 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (figure, gibibytes, run_name, share, targets_text, tick_label, card_of, sweep_table, measures.best_point)
-    environment.filters.update({function.__name__: function for function in filters})
+    texts = (figure, gibibytes, run_name, share, targets_text, tick_label)
+    views = (measures.best_point, card_of, limiting_point, sweep_table)
+    environment.filters.update({function.__name__: function for function in (*texts, *views)})
     environment.globals["measures"] = measures
     return environment

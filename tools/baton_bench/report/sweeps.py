@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from baton_bench.report import measures
 from baton_bench.report.charts import Lines, Series, lines, series
 from baton_bench.report.figures import run_name, share
-from baton_bench.report.measures import Measure
+from baton_bench.report.measures import Measure, best_point
 from baton_bench.report.tables import Cell, Row, Table, measured_cell
-from baton_bench.result import Result
+from baton_bench.result import Point, Result
 
 _CHARTED = (
     measures.GOODPUT,
@@ -34,8 +34,17 @@ def sweep_table(result: Result) -> Table:
     for point in result.points:
         cells = [measured_cell(measure, point, result.targets) for measure in _COLUMNS]
         accepted = Cell(share(point.scorecard.accepted, point.scorecard.requests))
-        rows.append(Row(point.label, [*cells, accepted, Cell(point.verdict.bottleneck, tone="prose")]))
+        rows.append(Row(point.label, [*cells, accepted, Cell(point.verdict.bottleneck)]))
     return Table(["Point", *(measure.title for measure in _COLUMNS), "Accepted", "Bottleneck"], rows)
+
+
+def limiting_point(result: Result) -> Point | None:
+    """Where the best point has no bottleneck, the first one after it that has."""
+    best = best_point(result)
+    if best is None or best.verdict.bottleneck != "none":
+        return None
+    later = result.points[result.points.index(best) :]
+    return next((point for point in later if not point.returning and point.verdict.bottleneck != "none"), None)
 
 
 def sweep_charts(results: Sequence[Result]) -> list[Lines]:

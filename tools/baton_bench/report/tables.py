@@ -13,7 +13,7 @@ from baton_bench.result import Point
 class Cell(NamedTuple):
     text: str
     note: str = ""  # says in words what the tone says in colour
-    tone: Literal["", "good", "bad", "prose"] = ""
+    tone: Literal["", "good", "bad"] = ""
 
 
 class Row(NamedTuple):
