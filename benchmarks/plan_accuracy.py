@@ -8,10 +8,12 @@ import argparse
 import asyncio
 import statistics
 import sys
+import time
 
 from baton.models.config import read_spec
 from baton.models.source import fetch
 from baton.settings import ModelSettings
+from baton.worker.vitals import PERIOD_S
 from baton_bench.clients.connect import connect
 from baton_bench.driver import Driver
 from baton_bench.outcome import Outcome, Targets
@@ -22,7 +24,7 @@ from baton_bench.prompting import find_prompter
 from baton_bench.scorecard import score
 from baton_bench.work.load import load_workload
 from baton_bench.work.settings import WorkSettings
-from tests.support.cluster import Cluster, wait_for
+from tests.support.cluster import Cluster
 
 TOLERANCE = 0.2
 FITTED_ON = WorkSettings("mix", num_prompts=60, max_concurrency=24, seed=1)
@@ -57,8 +59,7 @@ def figures(outcomes: list[Outcome]) -> tuple[float, ...]:
 
 def fit(baton: Cluster, model: str) -> Basis:
     asyncio.run(drive(baton.address, FITTED_ON))
-    baton.wait_until_idle()
-    wait_for(lambda: all(worker.step_cost.steps for worker in baton.status().workers), "no step costs were reported")
+    time.sleep(1.5 * PERIOD_S)  # for the workers' next report
     spec = read_spec(fetch(ModelSettings(model), weights=False).folder)
     return fitted_basis(spec, None, HardwareSettings(), SetupSettings(), baton.status())
 

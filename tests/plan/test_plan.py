@@ -13,6 +13,7 @@ from baton.rpc.stubs.status_pb2 import GetStatusResponse
 from baton_bench.outcome import Targets
 from baton_bench.plan.advice import Advice
 from baton_bench.plan.basis import derived_basis, fitted_basis
+from baton_bench.plan.gpus import GPUS
 from baton_bench.plan.search import Candidate, Search, simulate
 from baton_bench.plan.settings import HardwareSettings, SetupSettings
 from baton_bench.scorecard import score
@@ -113,6 +114,11 @@ def test_it_says_why_nothing_meets_the_targets(flags, reason):
 def test_what_cannot_be_planned_is_refused_with_its_cause(flags, message):
     with pytest.raises((StartError, CommandError), match=message):
         plan(*flags)
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_each_listed_gpu_can_be_named(name):
+    assert plan("--gpu", name, "--num-prompts", "1", "--max-num-batched-tokens", "512", "--max-gpus", "1").stdout
 
 
 def running(role, cost, steps=100):

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from baton_bench.plan.settings import GpuName
-
 
 class Gpu(NamedTuple):
     memory_gib: float  # as CUDA reports it, which is less than the name says
@@ -12,7 +10,7 @@ class Gpu(NamedTuple):
     link_gb_per_s: float  # to another GPU of the host, one way: NVLink, or PCIe where there is none
 
 
-GPUS: dict[GpuName, Gpu] = {
+GPUS: dict[str, Gpu] = {
     "h100": Gpu(79.2, 3350, 989, 450),  # SXM, as are the next four
     "h200": Gpu(139.7, 4800, 989, 450),
     "b200": Gpu(178.4, 8000, 2250, 900),

@@ -5,14 +5,12 @@ from typing import Literal
 
 from baton.settings import setting
 
-GpuName = Literal["h100", "h200", "b200", "a100-80gb", "a100-40gb", "l40s", "l4"]
-
 
 @dataclass(frozen=True)
 class HardwareSettings:
     """Where the step costs come from: a GPU's peak figures, or the workers of a running server."""
 
-    gpu: GpuName | None = setting(
+    gpu: Literal["h100", "h200", "b200", "a100-80gb", "a100-40gb", "l40s", "l4"] | None = setting(
         None, "The kind of GPU. The next three flags change its figures, or describe another."
     )
     gpu_memory_gib: float | None = setting(None, "A GPU's memory, as CUDA reports it.", min=0.01, max=1e4)
