@@ -39,6 +39,12 @@ kernel-report: $(TOOLS)
 bench: $(TOOLS)
 	$(PYTHON) -m benchmarks.cpu_engine
 	$(PYTHON) -m benchmarks.footprint
+	$(PYTHON) -m benchmarks.static_batching
+	$(PYTHON) -m benchmarks.tracing_cost
+	$(PYTHON) -m benchmarks.load_client
+	$(PYTHON) -m benchmarks.bottlenecks
+	$(PYTHON) -m benchmarks.plan_accuracy
+	$(PYTHON) -m benchmarks.plan_speed
 
 bench-gpu: $(TOOLS)
 	$(PYTHON) -m benchmarks.gpu_engine
