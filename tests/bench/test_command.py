@@ -127,7 +127,7 @@ def test_a_result_is_never_overwritten(tmp_path, url):
     ],
 )
 def test_what_cannot_work_is_explained_and_leaves_no_file(tmp_path, url, flags, message):
-    bench("--target", url, *SMALL, "--out", tmp_path, *flags, fails_with=message)
+    bench("--target", url, *SMALL, "--out", tmp_path / "new", *flags, fails_with=message)
     assert not list(tmp_path.iterdir())
 
 

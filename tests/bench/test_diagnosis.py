@@ -40,6 +40,8 @@ PAUSED = requests(gaps_s=(0.02, 0.9, *[0.02] * 50))
         (requests(gaps_s=[0.2] * 9), {"peak_running": 64}, "over-admission", "--max-num-seqs to 32"),
         (requests(gaps_s=[0.2] * 9), {"peak_running": 1}, "capacity", "hardware"),
         (requests(handoff_s=0.2), {}, "slow link", "--placement colocate"),
+        (requests(handoff_s=0.04), {}, "none", "--sweep rate"),
+        (requests(handoff_s=0.04), {"slow_link": "TCP"}, "slow link", "--placement colocate"),
         (requests(handoff_s=0.002), {"slow_link": "TCP"}, "none", "--sweep rate"),
         (requests(ttft_s=3, queue_s=2.2, prefill_s=0.8, prompt_tokens=4000), {}, "long prefills", "--prefill"),
         (requests(ttft_s=3, queue_s=2.9, prompt_tokens=4000, cached_tokens=3900), {}, "over-admission", "queued"),

@@ -16,7 +16,7 @@ from baton_bench.outcome import Targets
 from baton_bench.prompting import Prompter, find_prompter
 from baton_bench.scorecard import score
 from baton_bench.watch import Watch
-from baton_bench.work.request import Request, Segment, Workload
+from baton_bench.work.request import Request, Segment, WorkError, Workload
 from tests.support.paced import JumpingLoop, Paced, listening, refusal
 
 
@@ -170,6 +170,15 @@ def test_each_run_has_fresh_prompts_that_begin_with_what_was_cached_for_it(again
     assert [len(outcomes) for outcomes in against(server, twice)] == [2, 2]
     starts = [tuple(body["prompt"][:16]) for body in server.bodies]
     assert (len(set(starts[:3])), len(set(starts[3:])), len(set(starts))) == (1, 1, 2)
+
+
+def test_a_trace_that_goes_wrong_midway_is_its_own_error(against):
+    def requests():
+        yield from work().requests()
+        raise WorkError("line 2")
+
+    with pytest.raises(WorkError, match="line 2"):
+        against(Paced(), sending(replace(work(), requests=requests)))
 
 
 def test_a_tenant_has_its_own_key_and_priority_and_no_error_repeats_a_key(against):

@@ -118,6 +118,9 @@ def _slow_link(run: Evidence) -> Verdict | None:
     handoff_ms = _mean_ms(outcome.handoff_s for outcome in run.outcomes)
     if handoff_ms is None or not run.is_much_of_ttft(handoff_ms):
         return None
+    # Over any link, a hand-off waits for a step or two of the decode worker.
+    if not run.facts.slow_link and run.card.itl_ms and handoff_ms < _STALL * run.card.itl_ms.p50:
+        return None
     evidence = (
         f"Streams waited {handoff_ms:,.0f} ms for their KV to move, after a first token at {run.ttft_ms:,.0f} ms."
     )
@@ -181,7 +184,8 @@ def _over_admission(run: Evidence) -> Verdict | None:
             return Verdict("over-admission", evidence, f"Lower --max-concurrency{_to_half(run.concurrency)}.")
         # Little's law: a queue of this length is worked off within half of the target.
         length = max(int(card.completed_per_s * targets.ttft_ms / 2000), 1)
-        return Verdict("over-admission", evidence, f"Lower --max-queued-requests to {length}.")
+        advice = f"To serve some in time and refuse the rest at once, lower --max-queued-requests to {length}."
+        return Verdict("over-admission", evidence, advice)
     return None
 
 

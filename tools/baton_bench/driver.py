@@ -16,7 +16,7 @@ from baton_bench.clients.interface import Call, CallError, Client
 from baton_bench.clients.reception import Reception, Route
 from baton_bench.outcome import Ending, Outcome
 from baton_bench.prompting import Prompter
-from baton_bench.work.request import Request, Workload
+from baton_bench.work.request import Request, WorkError, Workload
 
 _WARM_UP_OUTPUT_TOKENS = 8
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 8.0
@@ -70,6 +70,12 @@ class Run:
         return self.workload.concurrency is not None and not self.workload.span_s
 
     async def finish(self) -> None:
+        try:
+            await self._send_all()
+        except* WorkError as errors:  # a trace was changed while it was read
+            raise errors.exceptions[0] from None
+
+    async def _send_all(self) -> None:
         places = self.workload.concurrency
         async with asyncio.TaskGroup() as group:
             for index, request in enumerate(self.workload.requests()):

@@ -27,6 +27,7 @@ class NewFile:
 def claim(path: Path, flag: str = "--out") -> Iterator[NewFile]:
     """Makes the file at once, so that no run is lost for want of it. It is removed again if nothing is written."""
     try:
+        folder_is_new = not path.parent.exists()
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StartError(f"Cannot make the folder {path.parent}: {error.strerror}; give another {flag}.") from error
@@ -41,3 +42,5 @@ def claim(path: Path, flag: str = "--out") -> Iterator[NewFile]:
     finally:
         if path.exists() and not path.stat().st_size:
             path.unlink()
+            if folder_is_new and not any(path.parent.iterdir()):
+                path.parent.rmdir()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from baton_bench.report.measures import best_point
 from baton_bench.result import Point, Result
 from baton_bench.scorecard import Band, Spread
 from baton_cli.terminal import printable
@@ -56,8 +57,7 @@ def show_run(result: Result) -> None:
         say(f"  Try next: {point.verdict.advice}")
         for note in [*point.notes, *(f"{count} × {error}" for error, count in point.scorecard.errors.items())]:
             say(f"  {note}")
-    if len(result.points) > 1:
-        best = max(result.points, key=lambda point: point.scorecard.goodput_per_s)
+    if len(result.points) > 1 and (best := best_point(result)):
         say(f"\nThe best goodput is at {best.label}." if best.scorecard.accepted else "\nNo request met the targets.")
 
 
