@@ -31,7 +31,7 @@ def test_the_view_has_rates_gpu_use_links_and_warnings_and_names_stay_text():
     lines = shown(view(now, since=GetStatusResponse(uptime_s=10, requests_ended=4, output_tokens=1000)))
     assert "each second: 2.5 requests, 0 tokens in, 2,000 out, 0.0 errors, 0.0 preemptions" in lines
     assert r"WARNING: the link p -> [red]d\x1b[2J is slow: TCP" in lines
-    assert r"[red]d\x1b[2J 0 0 0 of 9 50% 300 W" in lines
+    assert {r"[red]d\x1b[2J 0 0 0 of 9", "worker compute power", r"[red]d\x1b[2J 50% 300 W", "p - -"} <= set(lines)
     assert r"p -> [red]d\x1b[2J slow 0.45 GB/s -" in lines
 
 

@@ -7,12 +7,13 @@ from baton_client.v1.inference_pb2 import GenerateRequest
 from tests.support.cluster import DEADLINE_S, wait_for
 from tests.support.collector import attributes
 from tests.support.metrics import Scrape
+from tests.support.web import CHAT, Web
 
 ROOT = "baton.v1.InferenceService/Generate"
 SPANS = {
     "baton-scheduler": {ROOT, "prepare", "queue", "placement", "replay"},
     "baton-prefill": {"prefill", "prefill chunk"},
-    "baton-decode": {"hand-off", "decode", "preemption"},
+    "baton-decode": {"hand-off", "kv read", "decode", "preemption"},
 }
 
 
@@ -59,8 +60,19 @@ def test_a_preempted_request_is_one_connected_trace_of_three_services_under_its_
     assert root["gen_ai.response.time_to_first_chunk"] * 1000 == pytest.approx(root["baton.ttft_ms"], abs=0.01)
     conventions = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI_")}
     assert {name for name in root if name.startswith("gen_ai.")} <= conventions
+    assert root["baton.decode_ms"] / 600 < root["baton.longest_gap_ms"] < root["baton.total_ms"]
     assert "error.type" not in root
     tcp.wait_until_idle()
+
+
+def test_a_chat_is_found_by_the_id_in_its_reply(split, collector):
+    with Web(split.url) as web:
+        reply = web.ask(CHAT, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}).json()
+    [root] = wait_for(
+        lambda: [attributes(s) for _, s in collector.trace(reply["route"]["trace_id"]) if s.name == f"POST {CHAT}"],
+        "no root span",
+    )
+    assert (root["gen_ai.response.id"], root["gen_ai.operation.name"]) == (reply["id"], "chat")
 
 
 def test_a_refusals_span_names_the_error_and_not_the_request(split, collector):

@@ -22,6 +22,10 @@ SOURCES = {
     "etcd": "conda-forge's etcd",
     "prometheus": "Debian's prometheus",
     "promtool": "Debian's prometheus",
+    "docker-compose": "conda-forge's docker-compose",
+    "actionlint": "conda-forge's actionlint",
+    "ip": "Debian's iproute2",
+    "chromium": "Debian's chromium",
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -15,6 +16,12 @@ MAX_LINKS = 16  # the worst; --json has more
 PIPE_WIDTH = 200  # so that a row stays one line for grep
 
 _COLOURS = {"ready": "green", "ok": "green", "slow": "bold yellow", "failed": "bold red", "unpaired": "red"}
+_MEASURES: dict[str, tuple[Any, Callable[[float], str]]] = {  # each column's field and form
+    "compute": ("compute_use", "{:.0%}".format),
+    "bandwidth": ("bandwidth_use", "{:.0%}".format),
+    "memory": ("memory_used_bytes", lambda size: f"{size / 2**30:.1f} GiB"),
+    "power": ("power_watts", "{:.0f} W".format),
+}
 
 
 def console() -> Console:
@@ -49,6 +56,8 @@ def view(status: GetStatusResponse, since: GetStatusResponse | None = None) -> R
         parts.append(_rates(status, since))
     parts += _warnings(status.links)
     parts += ["", _workers(status.workers)]
+    if use := _device_use(status.workers):
+        parts += ["", use]
     if status.links:
         parts += ["", _links(status.links[:MAX_LINKS])]
     if len(status.links) > MAX_LINKS:
@@ -78,30 +87,21 @@ def _warnings(links: Sequence[LinkStatus]) -> list[Text]:
 
 
 def _workers(workers: Sequence[WorkerStatus]) -> Table:
-    columns: dict[str, Callable[[WorkerStatus], object]] = {
-        "worker": lambda worker: worker.id,
-        "role": lambda worker: worker.role,
-        "state": lambda worker: worker.state,
-        "device": lambda worker: worker.device,
-        "pid": lambda worker: worker.pid,
-        "running": lambda worker: worker.running,
-        "KV blocks held": lambda worker: f"{worker.kv_blocks_held} of {worker.kv_blocks_total}",
-    }
-    measures: dict[str, tuple[str, Callable[[float], str]]] = {
-        "compute": ("compute_use", "{:.0%}".format),
-        "bandwidth": ("bandwidth_use", "{:.0%}".format),
-        "memory": ("memory_used_bytes", lambda size: f"{size / 2**30:.1f} GiB"),
-        "power": ("power_watts", "{:.0f} W".format),
-    }
-    rows = [{title: read(worker) for title, read in columns.items()} for worker in workers]
-    titles = list(columns)
-    for title, (field, show) in measures.items():
-        for worker, row in zip(workers, rows, strict=True):
-            if worker.HasField(field):  # type: ignore[arg-type]
-                row[title] = show(getattr(worker, field))
-        if any(title in row for row in rows):
-            titles.append(title)
-    return _table(titles, [[row.get(title, "-") for title in titles] for row in rows])
+    rows = [
+        (w.id, w.role, w.state, w.device, w.pid, w.running, f"{w.kv_blocks_held} of {w.kv_blocks_total}")
+        for w in workers
+    ]
+    return _table(("worker", "role", "state", "device", "pid", "running", "KV blocks held"), rows)
+
+
+def _device_use(workers: Sequence[WorkerStatus]) -> Table | None:
+    """A table of its own, so that each fits 80 columns. It leaves out what no worker measures."""
+    shown = {title: how for title, how in _MEASURES.items() if any(w.HasField(how[0]) for w in workers)}
+    rows = [
+        [w.id, *(show(getattr(w, field)) if w.HasField(field) else "-" for field, show in shown.values())]
+        for w in workers
+    ]
+    return _table(("worker", *shown), rows) if shown else None
 
 
 def _links(links: Sequence[LinkStatus]) -> Table:

@@ -48,6 +48,8 @@ class Account:
     first_token_s: float | None = None
     last_token_s: float | None = None
     ended_s: float | None = None
+    longest_gap_s: float = 0.0  # between two tokens of a choice
+    response_id: str = ""  # as the reply has it, where that is not the request id
     finishes: dict[int, Finish] = field(default_factory=dict)  # by choice
     outcome: str = ""  # `ok`, `cancelled`, or an error's reason in lower case
 

@@ -140,7 +140,9 @@ class Journal:
             account.first_token_s = now_s
             self._tokens, self._gaps = self._journals.metrics.first_token(account)
         if (before_s := self._last_token_s.get(choice)) is not None:
-            self._gaps.observe(now_s - before_s)
+            self._gaps.observe(gap_s := now_s - before_s)
+            if gap_s > account.longest_gap_s:
+                account.longest_gap_s = gap_s
         self._last_token_s[choice] = account.last_token_s = now_s
         self._tokens.value += 1
         self.usage.output_tokens += 1
@@ -162,7 +164,7 @@ class Journal:
         if self.route.attempts:
             facts |= asdict(self.route)
         if account.ttft_s is not None:
-            facts["ttft_ms"] = account.ttft_s * 1000
+            facts |= {"ttft_ms": account.ttft_s * 1000, "longest_gap_ms": account.longest_gap_s * 1000}
         facts |= {"trace_id": self.route.trace_id, "total_ms": (account.ended_s - account.arrived_s) * 1000}
         facts = {name: round(value, 2) if isinstance(value, float) else value for name, value in facts.items()}
         self._journals.ended(account, self._asked)

@@ -15,7 +15,7 @@ from baton_scheduler.policy.workers import Worker
 from baton_scheduler.recording.file import TraceFile
 from baton_scheduler.recording.recorder import Recorder
 from baton_scheduler.validation import ServedModel
-from baton_scheduler.vitals import Vitals, worst_links
+from baton_scheduler.vitals import Vitals
 
 
 class Observatory:
@@ -70,8 +70,8 @@ class Observatory:
             queued=dispatcher.queued,
             max_queued_requests=dispatcher.max_queued,
             workers=map(self._worker_status, workers),
-            links=map(_link_status, worst_links(dispatcher.links)),
-            link_counts={str(state): count for state, count in dispatcher.links.counts().items()},
+            links=map(_link_status, dispatcher.links.overview.worst),
+            link_counts={str(state): count for state, count in dispatcher.links.overview.counts.items()},
             uptime_s=time.monotonic() - self._began_s,
             requests_ended=total(requests.successes) + total(requests.errors),
             errors=total(requests.errors),

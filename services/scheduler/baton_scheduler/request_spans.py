@@ -63,7 +63,7 @@ class RequestSpans:
             self._end_replay()
             # OTLP's integers are signed, and a seed may need all 64 bits.
             attributes = {f"baton.{name}": str(value) if name == "seed" else value for name, value in facts.items()}
-            attributes |= _classes(account) | _gen_ai(account, model, facts["request_id"])
+            attributes |= _classes(account) | _gen_ai(account, model, account.response_id or facts["request_id"])
             if account.outcome not in ("ok", "cancelled"):
                 attributes["error.type"] = account.outcome
                 self.root.set_status(StatusCode.ERROR, account.outcome)
@@ -86,9 +86,9 @@ def _classes(account: Account) -> dict[str, Any]:
     return classes
 
 
-def _gen_ai(account: Account, model: str, request_id: str) -> dict[str, Any]:
+def _gen_ai(account: Account, model: str, response_id: str) -> dict[str, Any]:
     """As OpenTelemetry's conventions for generative AI name them."""
-    attributes: dict[str, Any] = {"gen_ai.provider.name": "baton", "gen_ai.response.id": request_id}
+    attributes: dict[str, Any] = {"gen_ai.provider.name": "baton", "gen_ai.response.id": response_id}
     if request := account.request:
         attributes |= {
             "gen_ai.operation.name": "chat" if request.is_chat else "text_completion",

@@ -28,8 +28,9 @@ class Answer(ABC):
         count = self._n * len(journals)
         self._choices = [kind(index, model, logprobs=asked.logprobs is not None) for index in range(count)]
         self._output_tokens = 0
+        journals[0].account.response_id = response_id = f"{kind.id_prefix}-{journals[0].request_id}"
         self._head = {
-            "id": f"{kind.id_prefix}-{journals[0].request_id}",
+            "id": response_id,
             "object": kind.chunk_object if call.stream else kind.whole_object,
             "created": int(time.time()),
             "model": model.name,

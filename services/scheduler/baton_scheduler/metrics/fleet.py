@@ -12,7 +12,7 @@ from baton_scheduler.policy.dispatcher import Cause, Dispatcher
 from baton_scheduler.policy.links import PairState, Verdict
 from baton_scheduler.policy.placement import Kind, Site
 from baton_scheduler.policy.workers import DEFAULT_POOL, Worker, WorkerState
-from baton_scheduler.vitals import Vitals, worst_links
+from baton_scheduler.vitals import Vitals
 
 WORKER = ("worker", "role", "pool")
 ROLES = ("prefill", "decode")
@@ -125,12 +125,12 @@ def show_workers(page: Page, dispatcher: Dispatcher, vitals: Mapping[Worker, Vit
 
 def show_links(page: Page, dispatcher: Dispatcher) -> None:
     def states() -> Iterator[tuple[Labels, float]]:
-        counts = dispatcher.links.counts()
+        counts = dispatcher.links.overview.counts
         return (((state,), counts[state]) for state in get_args(PairState))
 
     def gauge(name: str, meaning: str, read: Callable[[Verdict], float | None]) -> None:
         def series() -> Iterator[tuple[Labels, float | None]]:
-            for pair in worst_links(dispatcher.links):
+            for pair in dispatcher.links.overview.worst:
                 if pair.verdict and not pair.verdict.failure:
                     yield (pair.prefill.id, pair.decode.id, pair.decode.link.transport), read(pair.verdict)
 

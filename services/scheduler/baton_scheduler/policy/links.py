@@ -1,14 +1,15 @@
 """Which pairs of workers may hand KV over. None may until a pattern has been copied between their pools."""
 
+import heapq
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from baton_scheduler.policy.workers import Worker
 
 FIRST_RETRY_S = 2.0  # doubles with each failure
 LONGEST_RETRY_S = 60.0
+MAX_SHOWN = 256  # the number of pairs grows with the square of the fleet's size
 
 PairState = Literal["failed", "slow", "unchecked", "ok"]  # the worst first
 
@@ -36,6 +37,11 @@ class Pair:
         return "failed" if self.verdict.failure else "slow" if self.verdict.slow_cause else "ok"
 
 
+class Overview(NamedTuple):
+    counts: Counter[PairState]
+    worst: list[Pair]
+
+
 class Links:
     """Orders the checks, and keeps each worker's `linked`, `unchecked` and `unreachable` up to date.
 
@@ -48,12 +54,14 @@ class Links:
         self._due: dict[Worker, list[Pair]] = {}  # under the decode worker
         self._running: dict[Worker, Pair] = {}  # under both
         self._retry_at_s: dict[Pair, float] = {}
+        self._overview: Overview | None = None  # until something changes
 
-    def __iter__(self) -> Iterator[Pair]:
-        return (pair for worker, pairs in self._pairs.items() if worker.role == "decode" for pair in pairs.values())
-
-    def counts(self) -> Counter[PairState]:
-        return Counter(pair.state for pair in self)
+    @property
+    def overview(self) -> Overview:
+        if self._overview is None:
+            pairs = [pair for one, its in self._pairs.items() if one.role == "decode" for pair in its.values()]
+            self._overview = Overview(Counter(p.state for p in pairs), heapq.nsmallest(MAX_SHOWN, pairs, key=_merit))
+        return self._overview
 
     @property
     def next_retry_s(self) -> float | None:
@@ -62,7 +70,7 @@ class Links:
 
     def add(self, worker: Worker) -> None:
         partners = [other for other in self._pairs if other.role != worker.role and other.link == worker.link]
-        self._pairs[worker] = {}
+        self._pairs[worker], self._overview = {}, None
         for other in partners:
             pair = Pair(worker, other) if worker.role == "prefill" else Pair(other, worker)
             self._pairs[worker][other] = self._pairs[other][worker] = pair
@@ -79,6 +87,7 @@ class Links:
                 due.remove(pair)
             _part(worker, other)
         self._due.pop(worker, None)
+        self._overview = None
 
     def remove(self, worker: Worker) -> None:
         self.retire(worker)
@@ -109,7 +118,7 @@ class Links:
         pair = self._finish(decode)
         if pair is None or pair.prefill not in self._pairs.get(decode, {}):
             return None
-        pair.verdict = verdict
+        pair.verdict, self._overview = verdict, None
         _part(pair.prefill, decode)
         for one, other in (pair.prefill, decode), (decode, pair.prefill):
             (one.unreachable if verdict.failure else one.linked).add(other)
@@ -122,6 +131,10 @@ class Links:
         if pair := self._running.pop(decode, None):
             del self._running[pair.prefill]
         return pair
+
+
+def _merit(pair: Pair) -> tuple[int, float]:
+    return get_args(PairState).index(pair.state), pair.verdict.gb_per_s if pair.verdict else 0
 
 
 def _part(worker: Worker, partner: Worker) -> None:
