@@ -22,7 +22,7 @@ ARG TORCH_INDEX_URL=""
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
         > requirements.txt \
-    && pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} --constraint constraints.txt torch \
+    && pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} --no-deps --constraint constraints.txt torch \
     && pip install --constraint constraints.txt --requirement requirements.txt
 
 COPY README.md ./

@@ -14,7 +14,7 @@ WIDTH = 120
 def run_doctor(model: ModelSettings, engine: EngineSettings, kv_transport: str, allowed_gpus: str | None) -> None:
     findings = judge(survey(model, engine, kv_transport, allowed_gpus), engine)
     for check, finding in findings.items():
-        print(_lines(check, finding))
+        print(_lines(check, finding), flush=True)
     if failed := [check for check, finding in findings.items() if finding.verdict == "FAIL"]:
         raise CommandError(f"Baton cannot serve here until these are mended: {', '.join(failed)}.")
 
