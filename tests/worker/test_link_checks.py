@@ -11,6 +11,7 @@ from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.prefill_pb2 import LendPatternRequest
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
 from baton.transfer import link_speed
+from baton_decode import link_check
 from tests.support.worker_rig import Rig, on_loop, record_of, until
 
 
@@ -79,6 +80,20 @@ async def test_a_slow_link_is_said_aloud_with_its_cause(folder, monkeypatch):
         assert "--kv-transport grpc" in result.slow_cause
         (line,) = logs
         assert (line["log_level"], line["event"][:9], line["cause"]) == ("warning", "SLOW LINK", result.slow_cause)
+
+
+@pytest.mark.parametrize(("slow_times", "cause"), [(2, ""), (9, link_speed.UNEXPLAINED)])
+@on_loop
+async def test_a_busy_moment_does_not_condemn_a_link(folder, monkeypatch, slow_times, cause):
+    verdicts = iter([True] * slow_times)
+    monkeypatch.setattr(link_check, "is_slow", lambda *_: next(verdicts, False))
+    monkeypatch.setattr(link_check, "SECOND_LOOK_PAUSE_S", 0)
+    monkeypatch.delenv("UCX_TLS", raising=False)
+    async with Rig(folder) as rig:
+        source, reader = await rig.worker(), await rig.worker()
+        result = await reader.check_link(source)
+        assert (result.failure, result.slow_cause) == ("", cause)
+        await rig.emptied()
 
 
 @on_loop

@@ -12,7 +12,7 @@ from baton.rpc.stubs.fleet_pb2 import LinkChecked, Peer
 from baton.rpc.stubs.prefill_pb2 import LendPatternRequest, LendPatternResponse
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
 from baton.transfer.interface import Source, TransferError
-from baton.transfer.link_speed import is_slow, likely_cause
+from baton.transfer.link_speed import UNEXPLAINED, is_slow, likely_cause
 from baton.worker.parts import Worker, now_s
 from baton_decode.quarantine import Quarantine
 from baton_decode.sources import SourceLost, Sources
@@ -21,6 +21,8 @@ log = structlog.get_logger()
 
 ROUNDS = 5  # the best counts, since a read may wait behind others
 LONG_READ_S = 0.1  # one that takes this long is repeated only once
+SECOND_LOOKS = 3  # at a link that is slow for no visible reason, since a busy moment makes any link so
+SECOND_LOOK_PAUSE_S = 0.2
 
 
 class _Failure(Exception):
@@ -48,6 +50,11 @@ class LinkChecks:
         async with self._turn:
             check.blocks = await worker.ask(lambda batcher: batcher.borrow(worker.probe.most_blocks))
             result = await self._conclude(check)
+            for _ in range(SECOND_LOOKS):
+                if result.slow_cause == UNEXPLAINED:
+                    await asyncio.sleep(SECOND_LOOK_PAUSE_S)
+                    check = _Check(peer, check.blocks)
+                    result = await self._conclude(check)
         if check.read and not check.read.done():
             self._report(peer, result)
             self._stuck.add(peer.boot_id)

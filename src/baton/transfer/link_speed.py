@@ -10,6 +10,11 @@ PIECE_ALLOWANCE_S = 20e-6
 # Half of this is above UCX over TCP, and well below PCIe or RDMA.
 STAND_IN_BYTES_PER_S = 4e9
 
+UNEXPLAINED = (
+    "the machine is overloaded, or UCX passes over the direct copy; unset the UCX_* variables, give /dev/shm 1 GiB, "
+    "and see its choice with UCX_PROTO_INFO=y"
+)
+
 
 class Reference(NamedTuple):
     """What a link is held against."""
@@ -50,7 +55,4 @@ def likely_cause(transport: str, here: PoolSite, there: PoolSite, reference: Ref
         return f"{reference.obstacle}; show all GPUs to all workers, and check their peer access with `baton doctor`"
     if reference.obstacle:
         return f"{reference.obstacle}; run both as one user"
-    return (
-        "the machine is overloaded, or UCX passes over the direct copy; unset the UCX_* variables, "
-        "give /dev/shm 1 GiB, and see its choice with UCX_PROTO_INFO=y"
-    )
+    return UNEXPLAINED
