@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -146,6 +147,7 @@ def test_a_table_from_a_spreadsheet(read, text):
         MOONCAKE.replace('"timestamp"', '"note": "a, } # b", "Timestamp"'),
         MOONCAKE.replace('"', "\u201d"),
         "".join('"' + line.replace('"', '""') + '"\n' for line in MOONCAKE.splitlines()),
+        re.sub(r'[^,\n]*"[^,\n]*', lambda cell: '"' + cell[0].replace('"', '""') + '"', MOONCAKE).replace("\n", ",,\n"),
     ],
 )
 def test_objects_edited_by_hand(read, text):

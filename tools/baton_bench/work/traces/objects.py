@@ -107,8 +107,8 @@ def _by_key(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _plain(text: str) -> str:
-    if text.startswith('"{'):  # a spreadsheet took the line for one cell
-        text = text.rstrip().removeprefix('"').removesuffix('"').replace('""', '"') + "\n"
+    if text.startswith('"{'):  # a spreadsheet took the line for a row, and quoted its cells
+        text = re.sub(r'"("?)', r"\1", text)
     if not text.isascii():
         text = text.replace("\xa0", " ")
         if '"' not in text:
