@@ -24,7 +24,7 @@ from baton_bench.result import read_result
 from tests.support.cluster import Cluster, run_baton
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 128  # those of `--workload single`
-REQUESTS, CONCURRENCY = 16, 8
+REQUESTS, CONCURRENCY = 32, 8
 TOLERANCE = 0.1
 
 
@@ -46,7 +46,8 @@ def with_aiperf(program: str, url: str, model: str, seed: int, out: Path) -> tup
         "--workers-max": 1,
         "--record-processors": 1,
     }
-    switches = ["--streaming", "--no-gpu-telemetry", "--no-server-metrics"]
+    # By default it tokenises the text again, which misses end tokens and takes CPU time from the server.
+    switches = ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
     command = [program, "profile", *switches, *(str(part) for flag in flags.items() for part in flag)]
     ran = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"DO_NOT_TRACK": "1"}, timeout=600)
     if ran.returncode:

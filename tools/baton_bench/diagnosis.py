@@ -125,7 +125,7 @@ def _slow_link(run: Evidence) -> Verdict | None:
         f"Streams waited {handoff_ms:,.0f} ms for their KV to move, after a first token at {run.ttft_ms:,.0f} ms."
     )
     if run.facts.slow_link:
-        evidence += f" Baton finds a link slow: {run.facts.slow_link}"
+        evidence += f" Baton finds a link slow: {run.facts.slow_link}."
     return Verdict("slow link", evidence, "Use --placement colocate until the link is mended; `baton status` shows it.")
 
 
