@@ -9,6 +9,7 @@ from baton.core.request import Attempt
 
 DEFAULT_POOL = "default"
 
+Role = Literal["prefill", "decode"]
 WorkerState = Literal["ready", "checking", "unpaired", "draining"]
 
 
@@ -29,7 +30,7 @@ class Worker:
 
     id: str
     boot_id: str
-    role: Literal["prefill", "decode"]
+    role: Role  # at present
     link: Link
     kv_blocks_total: int
     max_num_seqs: int
@@ -57,6 +58,11 @@ class Worker:
     prompts: dict[Attempt, int] = field(default_factory=dict)  # tokens that it has yet to compute
     promised: dict[Attempt, int] = field(default_factory=dict)  # blocks that `kv_blocks_held` may not show yet
     placements: int = 0  # ever given
+
+    first_role: Role = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.first_role = self.role
 
     @property
     def capacity(self) -> int:

@@ -32,7 +32,7 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     ROLE_DECODE: _Role.ValueType  # 2
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
-    """The work that a worker is given under split placement. Every worker can do both."""
+    """The work that a worker starts with. Every worker can do both, and is not told when its role changes."""
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_PREFILL: Role.ValueType  # 1
@@ -108,6 +108,8 @@ class Hello(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """For people: it stands in routes, logs and the status."""
     boot_id: _builtins.str
@@ -126,6 +128,10 @@ class Hello(_message.Message):
     block_bytes: _builtins.int
     hardware: _builtins.str
     """The model name of its GPU or CPU."""
+    model: _builtins.str
+    """Its --model."""
+    pool: _builtins.str
+    """Its --pool. Empty: the default pool."""
     @_builtins.property
     def fingerprint(self) -> _record_pb2.Fingerprint: ...
     @_builtins.property
@@ -150,10 +156,12 @@ class Hello(_message.Message):
         block_bytes: _builtins.int = ...,
         hardware: _builtins.str = ...,
         versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        model: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_bytes", b"block_bytes", "boot_id", b"boot_id", "device", b"device", "fingerprint", b"fingerprint", "hardware", b"hardware", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "pid", b"pid", "role", b"role", "transport", b"transport", "versions", b"versions", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "block_bytes", b"block_bytes", "boot_id", b"boot_id", "device", b"device", "fingerprint", b"fingerprint", "hardware", b"hardware", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "model", b"model", "pid", b"pid", "pool", b"pool", "role", b"role", "transport", b"transport", "versions", b"versions", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -572,6 +580,7 @@ class Order(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     CHECK_LINK_FIELD_NUMBER: _builtins.int
     NO_MORE_WORK_FIELD_NUMBER: _builtins.int
+    TUNE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prefill(self) -> _record_pb2.Record:
         """Compute the prompt, sample each choice's next token, and lease the blocks to the worker that asks for them."""
@@ -586,6 +595,8 @@ class Order(_message.Message):
 
     @_builtins.property
     def no_more_work(self) -> Global___NoMoreWork: ...
+    @_builtins.property
+    def tune(self) -> Global___Tune: ...
     def __init__(
         self,
         *,
@@ -594,16 +605,39 @@ class Order(_message.Message):
         cancel: Global___Cancel | None = ...,
         check_link: Global___Peer | None = ...,
         no_more_work: Global___NoMoreWork | None = ...,
+        tune: Global___Tune | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill", "tune", b"tune"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill", "tune", b"tune"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["prefill", "decode", "cancel", "check_link", "no_more_work"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["prefill", "decode", "cancel", "check_link", "no_more_work", "tune"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
 Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class Tune(_message.Message):
+    """How to batch from now on, until the next such order or the end of the stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_TARGET_S_FIELD_NUMBER: _builtins.int
+    step_target_s: _builtins.float
+    """While sequences generate, prompt tokens may fill a step only up to this time. 0: up to the token budget."""
+    def __init__(
+        self,
+        *,
+        step_target_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["step_target_s", b"step_target_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tune: _TypeAlias = Tune  # noqa: Y015
 
 @_typing.final
 class NoMoreWork(_message.Message):
