@@ -96,8 +96,10 @@ class SchedulerSettings:
     grpc_port: int = setting(50051, "The gRPC port, for clients and workers; 0 takes a free one.", min=0, max=65535)
     http_port: int = setting(8000, "The port of the OpenAI routes; 0 takes a free one.", min=0, max=65535)
     served_model_name: str | None = setting(None, "The name that clients ask for. Unset: the value of --model.")
-    placement: Literal["split", "colocate"] = setting(
-        "split", "`split` hands each prompt from a prefill to a decode worker; `colocate` makes every worker a replica."
+    placement: Literal["auto", "split", "colocate"] = setting(
+        "split",
+        "`auto` chooses for each request, and changes roles; `split` hands each prompt from a prefill to a decode worker;"
+        " `colocate` makes every worker a replica.",
     )
     max_input_tokens: int | None = setting(None, "The longest prompt. Unset: whatever fits --max-model-len.", min=1)
     max_output_tokens: int | None = setting(None, "The highest `max_tokens` that a request may ask for.", min=1)
@@ -106,6 +108,12 @@ class SchedulerSettings:
     record_trace: str | None = setting(
         None,
         "A file to which each request's time and lengths are written, without its text, for `baton bench --trace`.",
+    )
+    ttft_slo_ms: float | None = setting(
+        None, "The time to a first token that `auto` aims for. Unset: from the measured step time.", min=1
+    )
+    itl_slo_ms: float | None = setting(
+        None, "The gap between a stream's tokens that `auto` keeps to. Unset: from the measured step time.", min=1
     )
 
 
