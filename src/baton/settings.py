@@ -98,8 +98,8 @@ class SchedulerSettings:
     served_model_name: str | None = setting(None, "The name that clients ask for. Unset: the value of --model.")
     placement: Literal["auto", "split", "colocate"] = setting(
         "split",
-        "`auto` chooses for each request, and changes roles; `split` hands each prompt from a prefill to a decode worker;"
-        " `colocate` makes every worker a replica.",
+        "`auto` chooses for each request, and changes roles; `split` hands each prompt from a prefill to a decode"
+        " worker; `colocate` makes every worker a replica.",
     )
     max_input_tokens: int | None = setting(None, "The longest prompt. Unset: whatever fits --max-model-len.", min=1)
     max_output_tokens: int | None = setting(None, "The highest `max_tokens` that a request may ask for.", min=1)
@@ -114,6 +114,22 @@ class SchedulerSettings:
     )
     itl_slo_ms: float | None = setting(
         None, "The gap between a stream's tokens that `auto` keeps to. Unset: from the measured step time.", min=1
+    )
+    max_queued_tokens: int = setting(
+        2**23, "The most prompt tokens that wait in the scheduler; more are refused.", min=1
+    )
+    max_queue_wait_ms: int = setting(
+        600_000, "The longest wait in the scheduler. A request that would wait longer is refused at once.", min=1
+    )
+    scheduling_policy: Literal["fcfs", "priority", "shortest", "deadline"] = setting(
+        "priority",
+        "The order of the queue: by arrival alone, or by `priority` and then arrival, expected work or gRPC deadline.",
+    )
+    short_request_share: float = setting(
+        0.0, "The share of the workers' room and of the queue that is kept for short requests.", min=0, max=0.9
+    )
+    short_request_tokens: int = setting(
+        512, "The most tokens, of prompt and `max_tokens` together, of a short request.", min=1
     )
 
 
