@@ -1,5 +1,9 @@
 """Why a request was not served. Each front maps these to its own status codes."""
 
+from typing import Literal
+
+RefusalCause = Literal["requests", "tokens", "wait", "deadline", "displaced", "rate", "reading"]
+
 
 class RequestError(Exception):
     """The message is for the caller. It may quote the request, so only `reason` goes into logs and spans."""
@@ -26,9 +30,27 @@ class UnknownModel(RequestError):
     reason = "UNKNOWN_MODEL"
 
 
+class Unauthenticated(RequestError):
+    reason = "UNAUTHENTICATED"
+
+
 class Overloaded(RequestError):
     reason = "OVERLOADED"
-    retry_after_ms = 1000
+
+    def __init__(self, message: str, retry_after_ms: int = 1000, cause: RefusalCause = "reading") -> None:
+        super().__init__(message)
+        self.retry_after_ms = retry_after_ms
+        self.cause = cause
+
+
+class RateLimited(Overloaded):
+    reason = "RATE_LIMITED"
+
+
+class DeadlineTooNear(RequestError):
+    """No first token could come in time, even if the request started now."""
+
+    reason = "DEADLINE_TOO_NEAR"
 
 
 class NoWorker(RequestError):

@@ -30,12 +30,14 @@ class WrongMethod(errors.RequestError):
 _STATUSES: dict[type[errors.RequestError], int] = {
     errors.InvalidRequest: 400,
     errors.ContextExceeded: 400,
+    errors.Unauthenticated: 401,
     errors.UnknownModel: 404,
     UnknownRoute: 404,
     WrongMethod: 405,
     BodyTooSlow: 408,
     BodyTooLarge: 413,
     errors.Overloaded: 429,
+    errors.RateLimited: 429,
     errors.TooMuchUnread: 429,
     errors.NoWorker: 503,
     errors.ShuttingDown: 503,
@@ -46,6 +48,9 @@ def error_response(error: errors.RequestError, headers: Mapping[str, str] | None
     headers = dict(headers or {})
     if isinstance(error, errors.Overloaded):
         headers["retry-after"] = str(math.ceil(error.retry_after_ms / 1000))
+        headers["retry-after-ms"] = str(error.retry_after_ms)  # OpenAI's clients prefer it
+    elif isinstance(error, errors.Unauthenticated):
+        headers["www-authenticate"] = "Bearer"
     elif isinstance(error, errors.TooMuchUnread | errors.AttemptsExhausted):
         headers["x-should-retry"] = "false"  # OpenAI's clients would otherwise send it again, to the same end
     return Response(error_json(error), _status(error), headers, "application/json")
@@ -67,6 +72,8 @@ def error_json(error: errors.RequestError) -> bytes:
         details["message"] = f"{message} (the prompt is too long for this request)"
     elif isinstance(error, errors.UnknownModel):
         details |= {"param": "model", "code": "model_not_found"}
+    elif isinstance(error, errors.Unauthenticated):
+        details["code"] = "invalid_api_key"
     return json.dumps({"error": details}).encode()
 
 
