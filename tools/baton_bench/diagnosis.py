@@ -28,7 +28,8 @@ class Evidence:
 
     @property
     def ttft_ms(self) -> float:
-        return self.card.ttft_ms.mean if self.card.ttft_ms else 0.0
+        """Of completed requests, as only those have a route to compare it with."""
+        return _mean_ms(outcome.ttft_s for outcome in self._completed or self.outcomes) or 0.0
 
     @property
     def queue_ms(self) -> float | None:
