@@ -16,19 +16,18 @@ import structlog
 from baton.core.cost import StepCost
 from baton.core.hashing import block_hashes
 from baton.core.request import Attempt, Rank, Record
-from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes, token_from_proto
+from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes
 from baton.rpc.stubs import fleet_pb2
 from baton_scheduler.asked import Asked, AskedInput
-from baton_scheduler.errors import InvalidRequest, Overloaded, RequestError, ShuttingDown, TooMuchUnread
+from baton_scheduler.errors import InvalidRequest, Overloaded, ShuttingDown
 from baton_scheduler.journal import Journal
 from baton_scheduler.link_checks import LinkChecks, Send, peer_of
 from baton_scheduler.observatory import Observatory
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.workers import Worker
-from baton_scheduler.reply import Pacer, Reply
-from baton_scheduler.structure.grammars import Grammar
+from baton_scheduler.reply import Reply
+from baton_scheduler.streams import Streams
 from baton_scheduler.structure.trials import Trials
-from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.validation import ServedModel, ValidRequest, tokenize, validate
 
 log = structlog.get_logger()
@@ -47,13 +46,6 @@ class Prepared(NamedTuple):
     block_hashes: list[bytes]
 
 
-class _Live(NamedTuple):
-    journal: Journal
-    texts: list[ChoiceText]
-    reply: Reply
-    grammar: Grammar | None
-
-
 class Coordinator:
     def __init__(
         self, model: ServedModel, dispatcher: Dispatcher, observatory: Observatory, text_threads: Executor
@@ -66,8 +58,8 @@ class Coordinator:
         self._trials = Trials(model.vocab_size)
         self._arrivals = itertools.count()
         self._preparing = 0
-        self._pacer = Pacer()
-        self._live: dict[str, _Live] = {}
+        self._streams = Streams(dispatcher)
+        self._live = self._streams.live
         self._senders: dict[Worker, Send] = {}
         self._link_checks = LinkChecks(dispatcher, self._senders)
         self._closed = False
@@ -76,7 +68,7 @@ class Coordinator:
         self._closed = self.journals.draining = True
         self._trials.close()
         for request_id in list(self._live):
-            self._drop(request_id, ShuttingDown("the scheduler is shutting down"))
+            self._streams.drop(request_id, ShuttingDown("the scheduler is shutting down"))
         self._carry_out()
 
     # For the fronts. These raise RequestError.
@@ -118,11 +110,9 @@ class Coordinator:
             block_hashes=tuple(hashes),
             grammar=grammar.text if grammar else "",
         )
-        texts = [ChoiceText(self.model.token_bytes, request.stops, request.form) for _ in record.choices]
-        reply = Reply(request.sampling.logprobs or 0, self._pacer)
         self.dispatcher.submit(record, block_size)
         try:
-            self._live[journal.request_id] = _Live(journal, texts, reply, grammar)
+            reply = self._streams.open(request, self.model, journal)
             journal.queued()
             self._carry_out()
             yield reply
@@ -165,16 +155,18 @@ class Coordinator:
                 journal = self._live[attempt.request_id].journal
                 journal.handed_off(worker.link.transport, moved.kv_bytes, moved.handoff_ms)
                 self.observatory.fleet.handed_off(worker, moved)
-        self._take_tokens(worker, report)
+        self._streams.take_tokens(worker, report)
         self._take_state(worker, report)  # before what is returned, which is no failure if the worker drains
         for back in report.returned:
             attempt = attempt_from_proto(back.attempt)
             dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
         for failed in report.failed:
             if dispatcher.is_current(attempt := attempt_from_proto(failed.attempt)):
-                grammar = self._live[attempt.request_id].grammar
+                grammar = self._live[attempt.request_id].request.grammar
                 assert grammar, "only a grammar can fail"
-                self._drop(attempt.request_id, InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}"))
+                self._streams.drop(
+                    attempt.request_id, InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}")
+                )
         self._carry_out()
 
     def _take_state(self, worker: Worker, report: fleet_pb2.Report) -> None:
@@ -191,27 +183,6 @@ class Coordinator:
         for found in report.links_checked:
             self._link_checks.answered(worker, found)
 
-    def _take_tokens(self, worker: Worker, report: fleet_pb2.Report) -> None:
-        """Runs for every token of every stream: keep it light."""
-        now_s = time.monotonic()
-        for message in report.tokens:
-            attempt, choice, position, token, finish = token_from_proto(message)
-            if not self.dispatcher.token(worker, attempt, choice, position, token.id, finish is not None):
-                continue
-            journal, texts, reply, _ = self._live[attempt.request_id]
-            said, ending = texts[choice].add(token.id, finish)
-            journal.emitted(worker.id, choice, ending, now_s)
-            if ending and not finish:
-                self.dispatcher.stop(attempt, choice)
-            try:
-                reply.add(choice, said, token, ending)
-            except TooMuchUnread as error:
-                self._drop(attempt.request_id, error)
-
-    def _drop(self, request_id: str, error: RequestError) -> None:
-        self.dispatcher.abandon(request_id)
-        self._live.pop(request_id).reply.end(error)
-
     def _carry_out(self) -> None:
         decided_ns = time.time_ns()
         decision = self.dispatcher.decide()
@@ -225,8 +196,7 @@ class Coordinator:
         for start in decision.starts:
             self._start(start, decided_ns)
         for request_id, error in decision.ends:
-            if live := self._live.pop(request_id, None):
-                live.reply.end(error)
+            self._streams.end(request_id, error)
 
     def _start(self, start: Start, decided_ns: int) -> None:
         prefill, decode = start.site.prefill, start.site.decode

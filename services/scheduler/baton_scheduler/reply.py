@@ -62,6 +62,7 @@ class Reply:
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._streaming = False
+        self._placed = False
 
     def add(self, choice: int, said: Said, token: Token, finish: Finish | None) -> None:
         if len(self._unread) >= self._max_unread:
@@ -77,6 +78,18 @@ class Reply:
         if isinstance(error, TooMuchUnread):
             self._unread.clear()
         self._changed.set()
+
+    def note_placed(self) -> None:
+        self._placed = True
+        self._changed.set()
+
+    async def placed(self) -> None:
+        """Returns once workers have the request. Until then it may still be refused, which is raised."""
+        while not (self._placed or self._ended):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error and not self._placed:
+            raise self._error
 
     async def updates(self, *, streaming: bool) -> AsyncIterator[tuple[list[Delta], bool]]:
         """Each update, and whether it is the last. A failure is raised after the tokens that came before it.
