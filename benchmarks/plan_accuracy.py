@@ -27,7 +27,12 @@ from baton_bench.work.settings import WorkSettings
 from tests.support.cluster import Cluster
 
 TOLERANCE = 0.2
-FITTED_ON = WorkSettings("mix", num_prompts=60, max_concurrency=24, seed=1)
+# Long prompts, long contexts and large batches: each term of the cost model has steps that it dominates.
+FITTED_ON = (
+    WorkSettings("long-context", num_prompts=2, max_concurrency=1, seed=1),
+    WorkSettings("shared-prefix", num_prompts=24, max_concurrency=12, output_scale=1.5, seed=1),
+    WorkSettings("short-chat", num_prompts=40, max_concurrency=32, prompt_scale=0.4, output_scale=1.5, seed=1),
+)
 HELD_OUT = {
     "single": WorkSettings("single"),
     "chat": WorkSettings("chat"),
@@ -58,7 +63,8 @@ def figures(outcomes: list[Outcome]) -> tuple[float, ...]:
 
 
 def fit(baton: Cluster, model: str) -> Basis:
-    asyncio.run(drive(baton.address, FITTED_ON))
+    for work in FITTED_ON:
+        asyncio.run(drive(baton.address, work))
     time.sleep(1.5 * PERIOD_S)  # for the workers' next report
     spec = read_spec(fetch(ModelSettings(model), weights=False).folder)
     return fitted_basis(spec, None, HardwareSettings(), SetupSettings(), baton.status())

@@ -78,3 +78,14 @@ def test_no_term_is_negative_even_if_larger_steps_were_faster():
     for decodes in range(1, 33):
         fit.observe(Shape(decodes, 0, 100 * decodes), 0.1 - 0.002 * decodes)
     assert min(fit.cost()) > 0
+
+
+def test_noise_does_not_wipe_out_a_term_that_only_rose_together_with_another():
+    fit, random = CostFit(TYPICAL_CPU), Random(0)
+    for decodes in range(1, 33):
+        busy_host = random.uniform(0.8, 1.3)  # for a while, so that it does not average out
+        for context in range(140, 180):
+            shape = Shape(decodes, 0, decodes * context)
+            fit.observe(shape, TYPICAL_CPU.step_s(shape) * busy_host)
+    long_contexts = Shape(16, 0, 16 * 2000)
+    assert fit.cost().step_s(long_contexts) / TYPICAL_CPU.step_s(long_contexts) == pytest.approx(1, abs=0.3)

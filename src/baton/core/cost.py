@@ -52,6 +52,11 @@ class StepCost(NamedTuple):
         """The part of a step that waits for memory. Workers on one CPU slow each other in this part alone."""
         return self.base_s + self.context_token_s * shape.context_tokens
 
+    def chunk_s(self, start: int, count: int) -> float:
+        """What `count` prompt tokens from position `start` add to a step."""
+        attention_s = self.context_token_s * (start + count) + self.attention_pair_s * _pairs(start, count)
+        return self.prompt_token_s * count + attention_s
+
     def prefill_s(self, tokens: int, *, cached_tokens: int = 0, budget: int) -> float:
         """For the `tokens` that follow the cached ones, on a worker that does nothing else, `budget` in a step."""
         ends = [*range(budget, tokens, budget), tokens] if tokens else []
@@ -66,8 +71,8 @@ TYPICAL_GPU = StepCost(6e-3, 1.2e-5, 2e-5, 4.6e-8, 1e-9)
 
 KEPT_STEPS = 8  # of each kind
 HALF_LIFE_STEPS = 500
-OLD_WEIGHT = 0.02  # an old step still decides what no newer one can, such as a prompt's cost after hours of decode
-PRIOR_WEIGHT = 1e-3
+OLD_WEIGHT = 0.02  # an old step still decides what no newer one can, such as a large batch's cost after a quiet night
+NOISY = 0.1  # when the median step misses the fit by this share, the prior counts as much as one whole step
 OUTLIER = 0.15  # a step that misses the fit by a larger share than this pulls no harder for it
 
 
@@ -94,22 +99,27 @@ class CostFit:
         if not self.steps:
             return None
         table = np.array([step for kind in self._kinds.values() for step in kind])
-        freshness = np.maximum(0.5 ** ((self.steps - table[:, 0]) / HALF_LIFE_STEPS), OLD_WEIGHT)
+        # Only steps with prompts outdate steps with prompts, so hours of decode forget nothing about them.
+        numbers, has_prompt = table[:, 0], table[:, 4] > 0
+        latest = np.where(has_prompt, numbers[has_prompt].max(initial=0), numbers[~has_prompt].max(initial=0))
+        freshness = np.maximum(0.5 ** ((latest - numbers) / HALF_LIFE_STEPS), OLD_WEIGHT)
         shares = table[:, 2:] * self._prior / table[:, 1:2]  # [step, term]: the prior's terms over the true time
         scale = 1 / np.median(shares.sum(axis=1))
         shares *= scale
         factors = np.ones(len(self._prior))
         for _ in range(6):
             misses = np.abs(np.log(shares @ factors))
-            factors = _solve(shares, freshness * OUTLIER / np.maximum(misses, OUTLIER))
+            # Terms that rise together, as a batch and its context do, would otherwise trade places with the noise.
+            prior_weight = float(np.clip((np.median(misses) / NOISY) ** 2, 1e-3, 1))
+            factors = _solve(shares, freshness * OUTLIER / np.maximum(misses, OUTLIER), prior_weight)
         return StepCost(*(self._prior * scale * factors).tolist())
 
 
-def _solve(shares: NDArray[np.float64], weights: NDArray[np.float64]) -> NDArray[np.float64]:
+def _solve(shares: NDArray[np.float64], weights: NDArray[np.float64], prior_weight: float) -> NDArray[np.float64]:
     """Positive factors that bring each row's sum to 1. One that the rows say nothing about stays at 1."""
     weighted = shares.T * weights
-    matrix = weighted @ shares + PRIOR_WEIGHT * np.eye(len(weighted))
-    target = weighted.sum(axis=1) + PRIOR_WEIGHT
+    matrix = weighted @ shares + prior_weight * np.eye(len(weighted))
+    target = weighted.sum(axis=1) + prior_weight
     least = 0.01
     factors, free = np.full(len(target), least), np.ones(len(target), bool)
     while free.any():
