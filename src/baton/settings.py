@@ -13,11 +13,6 @@ def setting(default: T, help: str, **limits: Any) -> T:
     return field(default=default, metadata={"help": help, **limits})
 
 
-def secret(help: str) -> Any:
-    """A setting that is unset by default, and never printed."""
-    return field(default=None, repr=False, metadata={"help": help})
-
-
 @dataclass(frozen=True)
 class ModelSettings:
     """Which model is served. The scheduler and its workers must agree on these."""
@@ -139,9 +134,13 @@ class SchedulerSettings:
     config: str | None = setting(
         None, "A YAML file of tenants, further models and pools. It is read again when it changes."
     )
-    api_key: list[str] | None = secret(
-        "A key that clients must send. Repeat it for more; each is a tenant. Unset: none is needed, unless"
-        " --config names tenants."
+    api_key: list[str] | None = field(
+        default=None,
+        repr=False,
+        metadata={
+            "help": "A key that clients must send. Repeat it for more; each is a tenant. Unset: none is needed, unless"
+            " --config names tenants."
+        },
     )
 
 
