@@ -107,7 +107,8 @@ def main() -> None:
         model = str(write_checkpoint(Path(folder), tokenizer=True)) if options.toy else options.model
         for index in range(options.starts):
             starts.append(list(pairs_of_one_start(model, requests, options.pairs, traced_first=index % 2 == 0)))
-            print(f"start {index + 1}: {throughput_lost(starts[-1]):+.1%}", flush=True)
+            each = " ".join(f"{throughput_lost([pair]):+.0%}" for pair in starts[-1])
+            print(f"start {index + 1}: {throughput_lost(starts[-1]):+.1%} lost; by pair {each}", flush=True)
 
     pairs = [pair for start in starts for pair in start]
     served = requests * len(pairs)
