@@ -10,6 +10,8 @@ from baton_bench.plan.hardware import Hardware, WorkerSetup
 from baton_bench.plan.simulation import Simulation
 from baton_bench.work.request import Request, Segment, Workload
 from baton_scheduler.policy.dispatcher import Dispatcher
+from baton_scheduler.policy.fleet import Fleet
+from baton_scheduler.policy.rules import QueueRules
 
 COST = StepCost(0.01, 1e-3, 5e-4, 1e-6, 1e-7)
 HARDWARE = Hardware(steps=COST, kv_token_bytes=1000, link_bytes_per_s=1e9, overlaps=False, message_s=0, front_s=0)
@@ -22,7 +24,8 @@ def request(prompt_tokens, output_tokens, due_s=0.0, seed=0, **options):
 
 def fleet(prefill=0, decode=1, hardware=HARDWARE, setup=SETUP, max_queued=1000, coasts=True):
     setups = [replace(setup, role="prefill")] * prefill + [setup] * decode
-    return Simulation(Dispatcher(split=prefill > 0, max_queued=max_queued), hardware, setups, coasts=coasts)
+    dispatcher = Dispatcher(Fleet("split" if prefill else "colocate"), QueueRules(max_queued))
+    return Simulation(dispatcher, hardware, setups, coasts=coasts)
 
 
 def run(simulation, requests, **options):

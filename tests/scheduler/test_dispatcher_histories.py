@@ -9,7 +9,9 @@ import pytest
 from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_scheduler.errors import AttemptsExhausted, NoWorker, Overloaded
 from baton_scheduler.policy.dispatcher import Cancel, Dispatcher
+from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.links import Verdict
+from baton_scheduler.policy.rules import QueueRules
 from baton_scheduler.policy.workers import Link, Worker
 
 
@@ -31,7 +33,7 @@ class Peer:
 class World:
     def __init__(self, seed):
         self.random = Random(seed)
-        self.dispatcher = Dispatcher(split=seed % 3 > 0, max_queued=6)
+        self.dispatcher = Dispatcher(Fleet("split" if seed % 3 else "colocate"), QueueRules(6))
         self.peers = {}
         self.records, self.received, self.stop_at = {}, {}, {}
         self.endings, self.attempts, self.seen = {}, set(), Counter()
@@ -63,7 +65,7 @@ class World:
         choices, rank = tuple(range(between(1, 3))), Rank(between(0, 1), int(id))
         record = Record(Attempt(id, 0), rank, (1,) * between(1, 40), Sampling(), between(1, 6), choices=choices)
         try:
-            self.dispatcher.submit(record, 16)
+            self.dispatcher.submit(record, 16, self.now_s)
         except (NoWorker, Overloaded):
             return
         self.records[id] = record
@@ -139,7 +141,7 @@ class World:
             under_way = [peer.check for peer in self.peers.values() if peer.check]
             assert not any(other.prefill is pair.prefill or other.decode is pair.decode for other in under_way)
             self.peers[pair.decode].check = pair
-        decision = self.dispatcher.decide()
+        decision = self.dispatcher.decide(self.now_s)
         for cancel in decision.cancels:
             self.peers[cancel.worker].orders.append(cancel)
         for start in decision.starts:
@@ -198,4 +200,4 @@ def test_every_request_ends_once_with_its_own_tokens_and_leaves_nothing(first_se
         for worker, peer in world.peers.items():
             assert (worker.sequences, worker.prompts, worker.promised, peer.leases) == (0, {}, {}, set()), seed
         seen += world.seen + Counter(world.endings.values())
-    assert seen.keys() == {"ok", "abandoned", NoWorker, AttemptsExhausted, "dropped", "replayed", "no link"}
+    assert seen.keys() == {"ok", "abandoned", NoWorker, Overloaded, AttemptsExhausted, "dropped", "replayed", "no link"}

@@ -8,6 +8,7 @@ from structlog.testing import capture_logs
 from baton.rpc.stubs import fleet_pb2
 from baton_scheduler.policy import links
 from baton_scheduler.policy.dispatcher import Dispatcher
+from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.links import Verdict
 from tests.scheduler.test_fleet import hand_off, healthy
 from tests.scheduler.test_placement import fleet_of, submit, worker
@@ -16,7 +17,7 @@ from tests.support.standins import wait_until
 
 
 def unchecked_fleet(*names):
-    dispatcher = Dispatcher(split=True, max_queued=100)
+    dispatcher = Dispatcher(Fleet("split"))
     for name in names:
         dispatcher.join(worker(name))
     return dispatcher
@@ -64,7 +65,7 @@ def test_hand_offs_go_around_a_failed_link_and_a_worker_without_any_is_a_replica
     dispatcher = fleet_of(*workers, fails=lambda pair: (pair.prefill.id, pair.decode.id) in failing)
     for name in "abcd":
         submit(dispatcher, name)
-    sites = [(site.prefill.id, site.decode.id, site.kind) for _, site in dispatcher.decide().starts]
+    sites = [(site.prefill.id, site.decode.id, site.kind) for _, site in dispatcher.decide(0).starts]
     assert sites == [("p2", "d1", "hand_off"), ("d2", "d2", "no_link")] * 2
     assert [dispatcher.state_of(each) for each in dispatcher.workers] == ["unpaired", "ready", "ready", "ready"]
 

@@ -78,7 +78,7 @@ class Coordinator:
 
     async def prepare(self, asked: Asked) -> Prepared:
         arrival = next(self._arrivals)
-        self.dispatcher.check_queue()
+        self.dispatcher.check_queue(time.monotonic())
         largest = self.dispatcher.largest
         block_size = largest.link.block_size if largest else 0
 
@@ -110,7 +110,7 @@ class Coordinator:
             block_hashes=tuple(hashes),
             grammar=grammar.text if grammar else "",
         )
-        self.dispatcher.submit(record, block_size)
+        self.dispatcher.submit(record, block_size, time.monotonic())
         try:
             reply = self._streams.open(request, self.model, journal)
             journal.queued()
@@ -185,7 +185,7 @@ class Coordinator:
 
     def _carry_out(self) -> None:
         decided_ns = time.time_ns()
-        decision = self.dispatcher.decide()
+        decision = self.dispatcher.decide(time.monotonic())
         for worker, attempt, choices in decision.cancels:
             cancel = fleet_pb2.Cancel(attempt=attempt_to_proto(attempt), choices=choices)
             self._senders[worker](fleet_pb2.Order(cancel=cancel))

@@ -24,6 +24,8 @@ from baton_scheduler.limits import MAX_REQUEST_BYTES
 from baton_scheduler.model import load_model
 from baton_scheduler.observatory import Observatory
 from baton_scheduler.policy.dispatcher import Dispatcher
+from baton_scheduler.policy.fleet import Fleet
+from baton_scheduler.policy.rules import QueueRules
 from baton_scheduler.recording.file import TraceFile
 
 log = structlog.get_logger()
@@ -64,7 +66,7 @@ async def serve(
         text_threads, body_thread = ThreadPoolExecutor(TEXT_THREADS, "text"), ThreadPoolExecutor(1, "body")
         for threads in (text_threads, body_thread):
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        dispatcher = Dispatcher(split=settings.placement == "split", max_queued=settings.max_queued_requests)
+        dispatcher = Dispatcher(Fleet(settings.placement), QueueRules.of(settings))
         observatory = Observatory(served, settings, dispatcher, trace)
         if recorder := observatory.journals.recorder:
             recording.push_async_callback(recorder.close)

@@ -6,12 +6,12 @@ from math import floor
 from statistics import fmean
 from typing import NamedTuple
 
-from baton.settings import SchedulerSettings
 from baton_bench.outcome import Outcome, Targets
 from baton_bench.plan.hardware import Hardware, WorkerSetup
 from baton_bench.plan.simulation import Simulation, Watch
 from baton_bench.work.request import Workload
 from baton_scheduler.policy.dispatcher import Dispatcher
+from baton_scheduler.policy.fleet import Fleet
 
 
 class Candidate(NamedTuple):
@@ -55,7 +55,7 @@ class Trial:
 def simulate(
     candidate: Candidate, hardware: Hardware, setup: WorkerSetup, workload: Workload, watch: Watch | None = None
 ) -> list[Outcome]:
-    dispatcher = Dispatcher(split=candidate.prefill > 0, max_queued=SchedulerSettings.max_queued_requests)
+    dispatcher = Dispatcher(Fleet("split" if candidate.prefill else "colocate"))
     setups = [replace(setup, role="prefill")] * candidate.prefill + [setup] * candidate.decode
     return Simulation(dispatcher, hardware, setups).run(workload, watch)
 

@@ -154,7 +154,7 @@ class Simulation:
             block_hashes=block_names(request.prompt, self._block_size),
         )
         try:
-            self._dispatcher.submit(record, self._block_size)
+            self._dispatcher.submit(record, self._block_size, self.clock.now_s)
         except RequestError as error:
             self._fail(request_id, error)
         self._carry_out()
@@ -184,7 +184,8 @@ class Simulation:
             for services in self.fleet.values():
                 if services.engine.stale_s <= now_s:
                     services.engine.report_blocks()
-        decision, message_s = self._dispatcher.decide(), self._hardware.message_s
+        self._dispatcher.look_again()
+        decision, message_s = self._dispatcher.decide(self.clock.now_s), self._hardware.message_s
         for cancel in decision.cancels:
             self.clock.after(message_s, partial(self.fleet[cancel.worker].cancel, cancel.attempt, cancel.choices))
         for retry in decision.retries:

@@ -1,6 +1,7 @@
 """One request to generate, from its body to the end of its answer."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -96,12 +97,12 @@ class Exchange:
         if len(prompts) > (most := coordinator.dispatcher.max_queued):
             raise InvalidRequest("prompt", f"has {len(prompts)} prompts, but --max-queued-requests allows {most}")
         self._journal.accept([prompt.asked for prompt in prompts])
-        coordinator.dispatcher.check_queue(len(prompts))
+        coordinator.dispatcher.check_queue(time.monotonic(), count=len(prompts))
         prepared = []
         for prompt in prompts:
             with _in_the_callers_terms(prompt):
                 prepared.append(await coordinator.prepare(prompt.asked))
-        coordinator.dispatcher.check_queue(len(prompts))  # others may have come meanwhile
+        coordinator.dispatcher.check_queue(time.monotonic(), count=len(prompts))  # others may have come meanwhile
         return prepared
 
     def _further_journal(self, stack: ExitStack) -> Journal:

@@ -1,17 +1,24 @@
-"""The queue, the requests and the workers. Events change them, and `decide` says what is to be done about it."""
+"""The life of each request. Events change it, and `decide` says what is to be done about them."""
 
-from bisect import bisect_left, insort
+import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from baton.core.request import Attempt, Rank, Record
-from baton_scheduler.errors import AttemptsExhausted, NoWorker, Overloaded, RequestError
+from baton.core.request import Attempt, Record
+from baton_scheduler.errors import AttemptsExhausted, NoWorker, RequestError
+from baton_scheduler.policy.admission import Admission
+from baton_scheduler.policy.fleet import Fleet, Tuning
+from baton_scheduler.policy.lines import Ticket
 from baton_scheduler.policy.links import Links, Pair, Verdict
-from baton_scheduler.policy.placement import Site, Wait, choose
+from baton_scheduler.policy.placement import Site
 from baton_scheduler.policy.progress import MAX_FAILURES, Placement, Progress
-from baton_scheduler.policy.workers import Worker, WorkerState, why_unpaired
+from baton_scheduler.policy.rules import QueueRules
+from baton_scheduler.policy.tenants import Tenant
+from baton_scheduler.policy.turns import Go, Preempt, Turns
+from baton_scheduler.policy.workers import Worker, WorkerState
 
-LOOKAHEAD = 32  # how many prompts that wait for a prefill worker a shorter one may pass
+LOOK_AGAIN_S = 0.01  # at a blocked queue, when only the workers' reports of their load can have changed
 
 Cause = Literal["preempted", "worker_lost", "drained", "failed"]
 
@@ -43,102 +50,142 @@ class Decision(NamedTuple):
 
     cancels: list[Cancel]
     retries: list[Retry]
+    tunings: list[Tuning]
     starts: list[Start]
     ends: list[End]
 
 
 class Dispatcher:
-    """Every submitted request gets exactly one End, unless it is abandoned first.
+    """Every submitted request gets exactly one End, unless it is abandoned first. None is refused once it has started.
 
-    Its driver must also have the checks run that `links.start_checks` asks for, or nothing is handed off.
+    Its driver must call `decide` after each event and by `next_wake_s`. It must also have the checks run that
+    `links.start_checks` asks for, or nothing is handed off.
     """
 
-    def __init__(self, *, split: bool, max_queued: int) -> None:
-        self.workers: list[Worker] = []
-        self.usable: list[Worker] = []  # for new requests, now or once a link is checked
-        self.links = Links()
-        self.max_queued = max_queued
-        self._split = split
-        self._staying: list[Worker] = []  # not draining
+    def __init__(self, fleet: Fleet, rules: QueueRules | None = None) -> None:
+        self.fleet = fleet
+        self.rules = rules or QueueRules()
+        self._admission = Admission(fleet, self.rules)
+        self._queue = self._admission.queue
+        self._turns = Turns(fleet, self.rules, self._queue, self._admission.shares)
+        self._anonymous = Tenant("default")
         self._requests: dict[str, Progress] = {}
-        self._queue: list[tuple[Rank, str]] = []  # sorted; the requests that have waiting choices
-        self._next = Decision([], [], [], [])
+        self._tickets: dict[str, Ticket] = {}
+        self._next = Decision([], [], [], [], [])
+        self._now_s = -math.inf  # the latest that it was told
+        self._look_s = -math.inf  # when the queue is next offered to the workers
+        self._look_owed = False
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return self._queue.count
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._queue.tokens
+
+    def queued_by_tenant(self) -> dict[str, int]:
+        return {line.tenant.name: len(line.waiting) for line in self._queue.lines}
+
+    @property
+    def max_queued(self) -> int:
+        return self.rules.max_requests
+
+    @property
+    def next_wake_s(self) -> float | None:
+        first = self._queue.next_to_expire
+        wake_s = min(first.expires_s if first else math.inf, self._look_s if self._look_owed else math.inf)
+        return wake_s if wake_s < math.inf else None
+
+    @property
+    def workers(self) -> list[Worker]:
+        return self.fleet.workers
+
+    @property
+    def usable(self) -> list[Worker]:
+        return self.fleet.usable
+
+    @property
+    def links(self) -> Links:
+        return self.fleet.links
 
     @property
     def largest(self) -> Worker | None:
-        """The worker that can take the longest new request to its end."""
-        decoders = (worker for worker in self.usable if worker.role == "decode" or not self._split)
-        return max(decoders, key=lambda worker: worker.capacity, default=None)
+        return self.fleet.largest
 
     @property
     def serving(self) -> bool:
-        return any(self.state_of(worker) == "ready" for worker in self.usable)
+        return self.fleet.serving
 
     def state_of(self, worker: Worker) -> WorkerState:
-        if worker.draining:
-            return "draining"
-        if worker.linked or not self._split:
-            return "ready"
-        if worker.unchecked:
-            return "checking"
-        return "ready" if worker.unreachable and worker.role == "decode" else "unpaired"
+        return self.fleet.state_of(worker)
 
     # From clients.
 
-    def check_queue(self, count: int = 1) -> None:
-        """Raises Overloaded unless so many more requests may wait."""
-        if self.queued + count > self.max_queued:
-            state = f"{self.queued} requests are waiting, and --max-queued-requests is {self.max_queued}"
-            raise Overloaded(f"{state}; try again later")
+    def check_queue(
+        self,
+        now_s: float,
+        *,
+        tenant: Tenant | None = None,
+        priority: int = 0,
+        deadline_s: float | None = None,
+        count: int = 1,
+    ) -> None:
+        """Raises Overloaded if `submit` would for so many requests, whatever their prompts. It spends nothing."""
+        self._admission.check(tenant or self._anonymous, priority, _or_never(deadline_s), count, now_s)
 
-    def submit(self, record: Record, block_size: int) -> None:
+    def submit(
+        self,
+        record: Record,
+        block_size: int,
+        now_s: float,
+        *,
+        tenant: Tenant | None = None,
+        deadline_s: float | None = None,
+    ) -> None:
         """`block_size` is that of the record's hashes."""
         if not self.usable:
-            raise NoWorker(why_unpaired(self.workers))
-        self.check_queue()
-        self._requests[record.attempt.request_id] = request = Progress(record, block_size)
-        self._enqueue(request)
+            raise NoWorker(self.fleet.why_no_worker())
+        self._now_s = now_s
+        request = Progress(record, block_size)
+        ticket, displaced = self._admission.enter(request, tenant or self._anonymous, _or_never(deadline_s), now_s)
+        self._requests[ticket.id], self._tickets[ticket.id] = request, ticket
+        for other, error in displaced:
+            self._fail(other.id, error)
+        self.look_again()
 
     def abandon(self, request_id: str) -> None:
-        if request := self._requests.pop(request_id, None):
-            self._dequeue(request)
+        if request := self._requests.get(request_id):
             for placement in list(request.placements.values()):
                 placement.prefilled = True  # nobody is left to wait for the report
                 self._withdraw(request, placement, tuple(placement.choices))
+            self._forget(request_id, completed=False)
 
     def stop(self, attempt: Attempt, choice: int) -> None:
         """Ends a choice with the token that was just accepted, which its worker does not know to be the last."""
         request = self._requests[attempt.request_id]
         self._withdraw(request, request.placements[attempt.number], (choice,))
-        self._end_if_over(request)
+        self.fleet.finished(len(request.emitted[choice]), request.record.max_tokens)
+        self._changed(request)
 
     # From workers.
 
     def join(self, worker: Worker) -> None:
-        self.workers.append(worker)
-        if self._split:
-            self.links.add(worker)
-        self._find_usable()
+        self.fleet.join(worker)
+        self.look_again()
 
-    def link_checked(self, decode: Worker, verdict: Verdict, now_s: float) -> Pair | None:
+    def link_checked(self, reader: Worker, verdict: Verdict, now_s: float) -> Pair | None:
         """The answer to the check that the worker was last ordered to make."""
-        return self.links.checked(decode, verdict, now_s)
+        self.look_again()
+        return self.fleet.link_checked(reader, verdict, now_s)
 
     def drain(self, worker: Worker) -> None:
         """It keeps the work that it has, and gets no more."""
-        worker.draining = True
-        self.links.retire(worker)
-        self._find_usable()
+        self.fleet.drain(worker)
         self._fail_stranded(f"{worker.id} is draining")
 
     def leave(self, worker: Worker) -> None:
-        self.workers.remove(worker)
-        self.links.remove(worker)
-        self._find_usable()
+        self.fleet.leave(worker)
         how = "has stopped" if worker.draining else "was lost"
         for request in list(self._requests.values()):
             for placement in list(request.placements.values()):
@@ -152,7 +199,7 @@ class Dispatcher:
             return False
         placement.note_prefilled()
         request.end(placement, ())
-        self._end_if_over(request)
+        self._changed(request)
         return True
 
     def handed_off(self, worker: Worker, attempt: Attempt) -> bool:
@@ -160,6 +207,7 @@ class Dispatcher:
         if placement is None or worker is not placement.decode:
             return False
         placement.note_decoding()
+        self.look_again()
         return True
 
     def token(self, worker: Worker, attempt: Attempt, choice: int, position: int, token_id: int, last: bool) -> bool:
@@ -178,7 +226,8 @@ class Dispatcher:
                 request.end(placement, (choice,))
             else:
                 self._withdraw(request, placement, (choice,))
-            self._end_if_over(request)
+            self.fleet.finished(len(emitted), request.record.max_tokens)
+            self._changed(request)
         return True
 
     def returned(
@@ -190,37 +239,56 @@ class Dispatcher:
     def is_current(self, attempt: Attempt) -> bool:
         return self._find(attempt)[1] is not None
 
-    def decide(self) -> Decision:
-        passed = 0
-        while passed < min(self.queued, LOOKAHEAD):
-            request = self._requests[request_id := self._queue[passed][1]]
-            need = request.next_need()
-            site = choose(need, self._staying, split=self._split)
-            if isinstance(site, Site):
-                self._next.starts.append(Start(request.place(need, site), site))
-                if not request.waiting:
-                    del self._queue[passed]
-            elif site is Wait.FOREVER:
-                self._fail(request_id, NoWorker("the workers that could hold this request have left"))
-            elif site is Wait.FOR_PREFILL:
-                passed += 1
-            else:
-                break
-        decision, self._next = self._next, Decision([], [], [], [])
+    def look_again(self) -> None:
+        """Has the next `decide` offer the queue to the workers, however lately it has."""
+        self._look_s = -math.inf
+
+    def decide(self, now_s: float) -> Decision:
+        self._now_s = now_s
+        admission = self._admission
+        admission.shares.review(now_s)
+        while refusal := admission.expired(now_s):
+            self._fail(refusal[0].id, refusal[1])
+        self._look_owed = self._queue.count > 0 and now_s < self._look_s
+        if self._queue.count and not self._look_owed:
+            self._take_turns(now_s)
+            self._look_s = now_s + LOOK_AGAIN_S
+        admission.pace.note_queue(now_s, waiting=self._queue.count > 0)
+        if tunings := self.fleet.tune(now_s, queued=self._queue.count, step_tokens=admission.shares.step_tokens):
+            self._next.tunings.extend(tunings)
+            self._look_s, self._look_owed = now_s, self._queue.count > 0
+        decision, self._next = self._next, Decision([], [], [], [], [])
         return decision
+
+    def _take_turns(self, now_s: float) -> None:
+        while move := self._turns.next_move(now_s):
+            if isinstance(move, Go):
+                ticket, need, site, rank = move
+                self._admission.start(ticket, rank.priority, now_s)
+                record = ticket.progress.place(need, site)
+                self._next.starts.append(Start(record if record.rank == rank else replace(record, rank=rank), site))
+                self._admission.update(ticket, now_s)
+            elif isinstance(move, Preempt):
+                for placement in move.victims:
+                    self._preempt(placement, move.claimant)
+            else:
+                self._fail(move.ticket.id, NoWorker("the workers that could hold this request have left"))
+
+    def _preempt(self, placement: Placement, claimant: Ticket) -> None:
+        ticket = self._tickets[placement.attempt.request_id]
+        ticket.preemptions, ticket.yielded = ticket.preemptions + 1, True
+        who = "a higher priority" if claimant.priority < ticket.priority else "another tenant's share"
+        self._retry(ticket.progress, placement, tuple(placement.choices), "preempted", f"{who} needed its room")
 
     def _find(self, attempt: Attempt) -> tuple[Progress | None, Placement | None]:
         request = self._requests.get(attempt.request_id)
         return request, None if request is None else request.placements.get(attempt.number)
 
-    def _find_usable(self) -> None:
-        self._staying = [worker for worker in self.workers if not worker.draining]
-        self.usable = [w for w in self._staying if not self._split or w.linked or w.unchecked or w.unreachable]
-
     def _fail_stranded(self, why: str) -> None:
-        for _, request_id in list(self._queue):
-            if choose(self._requests[request_id].next_need(), self._staying, split=self._split) is Wait.FOREVER:
-                self._fail(request_id, NoWorker(f"{why}, and no other worker can take this request"))
+        for ticket in list(self._queue):
+            if not self.fleet.can_hold(ticket.progress.next_need()):
+                self._fail(ticket.id, NoWorker(f"{why}, and no other worker can take this request"))
+        self.look_again()
 
     def _take_back(self, worker: Worker, attempt: Attempt, choices: Sequence[int], cause: Cause, reason: str) -> None:
         request, placement = self._find(attempt)
@@ -245,9 +313,8 @@ class Dispatcher:
 
     def _retry(self, request: Progress, placement: Placement, choices: Collection[int], cause: Cause, why: str) -> None:
         self._withdraw(request, placement, choices)
-        if not request.waiting:
-            self._enqueue(request)
         request.wait_again(choices, failed=cause in ("worker_lost", "failed"))
+        self._changed(request)
         self._next.retries.append(Retry(placement.attempt, why, cause))
         if request.exhausted:
             error = AttemptsExhausted(f"the request failed {MAX_FAILURES} times, last on {why}")
@@ -257,14 +324,20 @@ class Dispatcher:
         self.abandon(request_id)
         self._next.ends.append(End(request_id, error))
 
-    def _end_if_over(self, request: Progress) -> None:
+    def _changed(self, request: Progress) -> None:
+        request_id = request.record.attempt.request_id
         if request.over:
-            del self._requests[request.record.attempt.request_id]
-            self._next.ends.append(End(request.record.attempt.request_id, None))
+            self._forget(request_id, completed=True)
+            self._next.ends.append(End(request_id, None))
+        else:
+            self._admission.update(self._tickets[request_id], self._now_s)
+            self.look_again()
 
-    def _enqueue(self, request: Progress) -> None:
-        insort(self._queue, (request.record.rank, request.record.attempt.request_id))
+    def _forget(self, request_id: str, *, completed: bool) -> None:
+        del self._requests[request_id]
+        self._admission.leave(self._tickets.pop(request_id), self._now_s, completed=completed)
+        self.look_again()
 
-    def _dequeue(self, request: Progress) -> None:
-        if request.waiting:
-            del self._queue[bisect_left(self._queue, (request.record.rank, request.record.attempt.request_id))]
+
+def _or_never(deadline_s: float | None) -> float:
+    return math.inf if deadline_s is None else deadline_s

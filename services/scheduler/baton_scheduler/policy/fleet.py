@@ -1,22 +1,29 @@
 """All that the dispatcher knows of workers: who is there, where a request goes, and what it will cost."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from math import inf, isclose
+from typing import NamedTuple
 
-from baton.core.cost import TYPICAL_CPU, Shape, StepCost
+from baton_scheduler.policy import fixed
+from baton_scheduler.policy.auto import Chooser
 from baton_scheduler.policy.links import Links, Pair, Verdict
-from baton_scheduler.policy.placement import Need, Site, Wait, choose
+from baton_scheduler.policy.need import Need, uncached_tokens
+from baton_scheduler.policy.outlook import Outlook
+from baton_scheduler.policy.placement import Mode, Site, Wait
 from baton_scheduler.policy.progress import Placement
+from baton_scheduler.policy.roles import Roles
+from baton_scheduler.policy.room import free_share, has_room
+from baton_scheduler.policy.targets import Targets
 from baton_scheduler.policy.workers import Role, Worker, WorkerState, why_unpaired
 
-Mode = Literal["auto", "split", "colocate"]
+__all__ = ["Fleet", "Targets", "Tuning"]
 
-
-class Targets(NamedTuple):
-    """None: unset."""
-
-    ttft_s: float | None = None
-    itl_s: float | None = None
+REVIEW_S = 0.25  # between looks at the roles, and the age at which an outlook is worked out again
+REFRESHED_AT_ONCE = 8  # outlooks, so that no decision pays for a whole large fleet
+REMEMBERED_ENDINGS = 64
+RETUNED_AT = 0.2  # the share by which a default step target must have moved for its worker to be told
+FULL_BATCH = 32  # streams that are taken to share a step, in a request's cost
 
 
 class Tuning(NamedTuple):
@@ -24,17 +31,26 @@ class Tuning(NamedTuple):
     role: Role
     step_target_s: float | None
     role_changed: bool
+    prompt_tokens: int | None = None  # the most in a step
 
 
 class Fleet:
-    def __init__(self, placement: Mode, targets: Targets = Targets()) -> None:  # noqa: B008
+    def __init__(self, placement: Mode, targets: Targets | None = None) -> None:
         self.placement = placement
+        self.targets = targets or Targets()
         self.workers: list[Worker] = []
         self.usable: list[Worker] = []  # for new requests, now or once a link is checked
         self.links = Links()
         self._split = placement == "split"
         self._staying: list[Worker] = []  # not draining
-        self._used_share = 1.0
+        self._outlooks: list[Outlook] = []  # of those
+        self._next_outlook = 0
+        self._roles = Roles(self.targets)
+        self._reviewed_s = -inf
+        self._told: dict[Worker, tuple[float | None, int | None]] = {}
+        self._untold: dict[Outlook, None] = {}  # whose step target may have moved
+        self._prompt_tokens: int | None = None
+        self._used_share, self._endings = 1.0, 0
 
     @property
     def largest(self) -> Worker | None:
@@ -56,11 +72,16 @@ class Fleet:
         return "ready" if worker.unreachable and worker.role == "decode" else "unpaired"
 
     def why_no_worker(self) -> str:
-        return why_unpaired(self.workers)
+        if self._split:
+            return why_unpaired(self.workers)
+        return "no worker is left that is not draining" if self.workers else "no worker has joined"
+
+    # Events.
 
     def join(self, worker: Worker) -> None:
         self.workers.append(worker)
-        if self._split:
+        self._outlooks.append(Outlook(worker))
+        if self.placement != "colocate":
             self.links.add(worker)
         self._find_usable()
 
@@ -75,44 +96,153 @@ class Fleet:
     def leave(self, worker: Worker) -> None:
         self.workers.remove(worker)
         self.links.remove(worker)
+        self._roles.forget(worker)
+        self._told.pop(worker, None)
         self._find_usable()
 
     def arrived(self, need: Need, now_s: float) -> None:
         pass
 
     def finished(self, emitted: int, max_tokens: int) -> None:
-        self._used_share += (emitted / max_tokens - self._used_share) / 64
+        """Learns how much of their `max_tokens` requests use."""
+        self._endings = min(self._endings + 1, REMEMBERED_ENDINGS)
+        self._used_share += (emitted / max_tokens - self._used_share) / (self._endings + 1)
+
+    # Decisions.
 
     def choose(self, need: Need, now_s: float) -> Site | Wait:
-        return choose(need, self._staying, split=self._split)
-
-    def can_hold(self, need: Need) -> bool:
-        return choose(need, self._staying, split=self._split) is not Wait.FOREVER
-
-    def cost_s(self, need: Need) -> float:
-        cost, tokens = self._cost, need.tokens_left * need.choices * self._used_share
-        return self.first_token_s(need) + tokens * (cost.step_s(Shape(32, 0, 32 * need.known_tokens)) / 32)
-
-    def first_token_s(self, need: Need) -> float:
-        return self._cost.prefill_s(need.known_tokens, budget=need.known_tokens)
-
-    def start_in_s(self, ahead_s: float) -> float:
-        return ahead_s / len(self._staying) if self._staying and self._staying[0].cost else 0.0
-
-    def room_share(self) -> float:
-        seats = sum(worker.max_num_seqs for worker in self._staying)
-        return 1 - sum(worker.sequences for worker in self._staying) / seats if seats else 0.0
+        """A site that is returned is taken to be used."""
+        need = self._expecting(need)
+        self._refresh_changed(now_s)
+        if self.placement != "auto":
+            return fixed.choose(need, self._staying, self.targets.itl_s, split=self._split)
+        site = Chooser(need, self._outlooks, self.links, self.targets, now_s).choose()
+        if isinstance(site, Site):
+            self._roles.placed(need, _prompt_s(site.prefill, need), site.decode, len(self._staying))
+        return site
 
     def victims(self, need: Need, running: Iterable[Placement]) -> list[Placement]:
+        """The first few of `running`, all on one worker, whose removal makes room. They are taken to be removed."""
+        need = self._expecting(need)
+        chosen: dict[Worker, list[Placement]] = {worker: [] for worker in self._holders(need)}
+        for placement in running:
+            if (worker := placement.decode) in chosen and placement.choices:
+                chosen[worker].append(placement)
+                streams = {worker.streams[one.attempt, choice] for one in chosen[worker] for choice in one.choices}
+                if has_room(worker, need, self.targets.itl_s, without=streams):
+                    _free_early(worker, chosen[worker])
+                    return chosen[worker]
         return []
 
-    def tune(self, now_s: float, *, queued: int) -> list[Tuning]:
-        return []
+    def tune(self, now_s: float, *, queued: int = 0, step_tokens: int | None = None) -> list[Tuning]:
+        """Changes roles, and says what the workers are to be told. `step_tokens` limits every step's prompt tokens."""
+        self._refresh_changed(now_s)
+        self._refresh_old(now_s)
+        changed = self._change_roles(now_s) if self.placement == "auto" else []
+        if changed or step_tokens != self._prompt_tokens:
+            self._prompt_tokens, self._untold = step_tokens, dict.fromkeys(self._outlooks)
+        outlooks, self._untold = self._untold, {}
+        tunings = (self._tuning(outlook, role_changed=outlook.worker in changed) for outlook in outlooks)
+        return [tuning for tuning in tunings if tuning]
 
-    @property
-    def _cost(self) -> StepCost:
-        return (self._staying[0].cost if self._staying else None) or TYPICAL_CPU
+    # Estimates.
+
+    def can_hold(self, need: Need) -> bool:
+        return bool(self._holders(need))
+
+    def cost_s(self, need: Need) -> float:
+        """The worker-seconds that it is expected to take."""
+        if not self._staying:
+            return 0.0
+        need, worker = self._expecting(need), self._warmest(need)
+        prices, batch = worker.prices, min(FULL_BATCH, worker.max_num_seqs)
+        token_s = prices.base_s / batch + prices.decode_s + prices.context_token_s * need.context_tokens
+        return _prompt_s(worker, need) + token_s * need.expected_tokens * need.choices
+
+    def first_token_s(self, need: Need) -> float:
+        """The least time from its start to its first token. 0 while a worker's steps are unmeasured."""
+        if not self._staying or not all(worker.cost for worker in self._staying):
+            return 0.0
+        tokens = uncached_tokens(self._warmest(need), need)
+        quickest = min(self._staying, key=lambda worker: worker.prices.prompt_token_s).prices
+        return quickest.chunk_s(need.known_tokens - tokens, tokens)
+
+    def start_in_s(self, ahead_s: float) -> float:
+        """The wait behind requests whose costs come to `ahead_s`. 0 while no steps are measured."""
+        return ahead_s / len(self._staying) if any(worker.cost for worker in self._staying) else 0.0
+
+    def room_share(self) -> float:
+        """The share of the room for streams that is free."""
+        decoders = [worker for worker in self._staying if worker.role == "decode" or not self._split]
+        return sum(free_share(worker, self.targets.itl_s) for worker in decoders) / len(decoders) if decoders else 0.0
+
+    def _expecting(self, need: Need) -> Need:
+        return need if self._used_share == 1 else replace(need, used_share=self._used_share)
+
+    def _holders(self, need: Need) -> list[Worker]:
+        longest = need.known_tokens + need.tokens_left
+        return [w for w in self._staying if (w.role == "decode" or not self._split) and w.capacity >= longest]
+
+    def _warmest(self, need: Need) -> Worker:
+        """One that has the most of the prompt cached."""
+        warmest, names = self._staying[0], need.block_hashes
+        lacking = 0  # the first block that it lacks
+        for worker in self._staying:
+            if lacking < len(names) and names[lacking] in worker.cached:
+                warmest, cached_tokens = worker, need.known_tokens - uncached_tokens(worker, need)
+                lacking = max(lacking, cached_tokens // need.block_size)
+        return warmest
+
+    def _refresh_changed(self, now_s: float) -> None:
+        for outlook in [outlook for outlook in self._outlooks if outlook.changes != outlook.worker.changes]:
+            self._refresh(outlook, now_s)
+
+    def _refresh_old(self, now_s: float) -> None:
+        for _ in range(min(REFRESHED_AT_ONCE, len(self._outlooks))):
+            self._next_outlook = (self._next_outlook + 1) % len(self._outlooks)
+            if now_s - (outlook := self._outlooks[self._next_outlook]).at_s >= REVIEW_S:
+                self._refresh(outlook, now_s)
+
+    def _refresh(self, outlook: Outlook, now_s: float) -> None:
+        outlook.refresh(self.targets, now_s)
+        self._untold[outlook] = None
+
+    def _change_roles(self, now_s: float) -> list[Worker]:
+        if now_s - self._reviewed_s < REVIEW_S:
+            return []
+        self._reviewed_s = now_s
+        changed = self._roles.change(self._outlooks, now_s)
+        for worker in changed:
+            worker.role = "decode" if worker.role == "prefill" else "prefill"
+            self.links.add(worker)
+        return changed
+
+    def _tuning(self, outlook: Outlook, *, role_changed: bool) -> Tuning | None:
+        worker = outlook.worker
+        told_s, told_tokens = self._told.get(worker, (None, None))
+        target_s = outlook.step_target_s if self.placement == "auto" and worker.cost else None
+        if target_s and told_s and isclose(target_s, told_s, rel_tol=0.02 if self.targets.itl_s else RETUNED_AT):
+            target_s = told_s
+        if not role_changed and (target_s, self._prompt_tokens) == (told_s, told_tokens):
+            return None
+        self._told[worker] = target_s, self._prompt_tokens
+        return Tuning(worker, worker.role, target_s, role_changed, self._prompt_tokens)
 
     def _find_usable(self) -> None:
         self._staying = [worker for worker in self.workers if not worker.draining]
         self.usable = [w for w in self._staying if not self._split or w.linked or w.unchecked or w.unreachable]
+        staying = set(self._staying)
+        self._outlooks = [outlook for outlook in self._outlooks if outlook.worker in staying]
+        self._untold = {outlook: None for outlook in self._untold if outlook.worker in staying}
+
+
+def _prompt_s(worker: Worker, need: Need) -> float:
+    tokens = uncached_tokens(worker, need)
+    return worker.prices.chunk_s(need.known_tokens - tokens, tokens)
+
+
+def _free_early(worker: Worker, placements: Iterable[Placement]) -> None:
+    """Counts their blocks as free before the worker reports it, or more would be preempted meanwhile."""
+    streams = [worker.streams[one.attempt, choice] for one in placements if one.decoding for choice in one.choices]
+    blocks = sum(-(-stream.own_tokens // worker.link.block_size) for stream in streams)
+    worker.kv_blocks_held = max(worker.kv_blocks_held - blocks, 0)
