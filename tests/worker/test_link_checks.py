@@ -1,6 +1,7 @@
 """A pattern is copied and verified through the real pools before a pair is trusted."""
 
 import asyncio
+import threading
 from concurrent.futures import Future
 
 import pytest
@@ -10,7 +11,7 @@ from structlog.testing import capture_logs
 from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.prefill_pb2 import LendPatternRequest
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
-from baton.transfer import link_speed
+from baton.transfer import link_speed, probe
 from baton_decode import link_check
 from tests.support.worker_rig import Rig, on_loop, record_of, until
 
@@ -106,6 +107,26 @@ async def test_a_read_that_hangs_is_answered_for_and_keeps_its_blocks_until_it_e
         await until(lambda: not source.held)
         assert reader.held
         await reader.link.let_through()
+        await rig.emptied()
+
+
+@on_loop
+async def test_a_plain_copy_that_breaks_or_hangs_does_not_fail_a_link(folder, monkeypatch):
+    async with Rig(folder, "grpc") as rig:
+        source, reader = await rig.worker(), await rig.worker(lease_ms=500)
+        monkeypatch.setattr(probe, "time_plain_copy", lambda *_: 1 / 0)
+        result = await reader.check_link(source)
+        assert (result.failure, result.reference) == (
+            "",
+            "a fixed figure, as the plain copy failed (ZeroDivisionError)",
+        )
+
+        ended = threading.Event()
+        monkeypatch.setattr(probe, "time_plain_copy", lambda *_: ended.wait(30))
+        result = await reader.check_link(source)
+        assert (result.failure, result.reference) == ("", "a fixed figure, as the plain copy hangs")
+        await until(lambda: reader.held and not source.held)  # the copy may still write to the reader's blocks
+        ended.set()
         await rig.emptied()
 
 

@@ -4,15 +4,16 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 import structlog
 
 from baton.rpc.stubs.fleet_pb2 import LinkChecked, Peer
-from baton.rpc.stubs.prefill_pb2 import LendPatternRequest, LendPatternResponse
+from baton.rpc.stubs.prefill_pb2 import LendPatternRequest, LendPatternResponse, PoolSite
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
 from baton.transfer.interface import Source, TransferError
-from baton.transfer.link_speed import UNEXPLAINED, is_slow, likely_cause
+from baton.transfer.link_speed import UNEXPLAINED, Reference, is_slow, likely_cause, reference_without_copy
 from baton.worker.parts import Worker, now_s
 from baton_decode.quarantine import Quarantine
 from baton_decode.sources import SourceLost, Sources
@@ -34,7 +35,7 @@ class _Check:
     peer: Peer
     blocks: list[int] = field(default_factory=list)  # that are held here
     seed: int = field(default_factory=lambda: secrets.randbits(64))  # so that no earlier pattern can pass
-    read: asyncio.Future[float | TransferError] | None = None  # the latest
+    read: asyncio.Future[Any] | None = None  # the latest copy into the blocks, which stay held until it ends
 
 
 class LinkChecks:
@@ -121,8 +122,8 @@ class LinkChecks:
                 return error
             return now_s() - started_s
 
-        check.read = self._worker.tasks.create_task(read())
-        if isinstance(outcome := await asyncio.shield(check.read), TransferError):
+        check.read = reading = self._worker.tasks.create_task(read())
+        if isinstance(outcome := await asyncio.shield(reading), TransferError):
             raise _Failure(f"the pattern could not be read: {outcome}")
         return outcome
 
@@ -131,7 +132,7 @@ class LinkChecks:
         if wrong := await worker.probe.count_wrong(blocks, check.seed):
             raise _Failure(f"{wrong} of {count} blocks arrived with wrong bytes")
         here, size = await worker.probe.site(), count * worker.block_bytes
-        reference = await worker.probe.reference(here, loan.site, loan.blocks[:count], blocks)
+        reference = await self._reference(check, here, loan.site, loan.blocks[:count])
         slow = is_slow(size, seconds, reference)
         return LinkChecked(
             gb_per_s=size / seconds / 1e9,
@@ -140,6 +141,14 @@ class LinkChecks:
             slow_cause=likely_cause(worker.transport.name, here, loan.site, reference) if slow else "",
             bytes=size,
         )
+
+    async def _reference(self, check: _Check, here: PoolSite, there: PoolSite, remote: Sequence[int]) -> Reference:
+        """The link is verified by now, so a plain copy that hangs must not hold back the verdict."""
+        worker = self._worker
+        local = check.blocks[: len(remote)]
+        check.read = copying = worker.tasks.create_task(worker.probe.reference(here, there, remote, local))
+        await asyncio.wait((copying,), timeout=worker.link_check_s)
+        return copying.result() if copying.done() else reference_without_copy(here, there, "the plain copy hangs")
 
     def _report(self, peer: Peer, result: LinkChecked) -> None:
         result.source_boot_id = peer.boot_id

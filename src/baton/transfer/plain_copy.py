@@ -18,6 +18,7 @@ from baton.rpc.stubs.prefill_pb2 import PoolSite
 from baton.transfer.blocks import Run
 
 ROUNDS = 5
+CUDA_DRIVER = "libcuda.so.1"
 _LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 
@@ -36,7 +37,7 @@ class _IpcHandle(ctypes.Structure):
 
 
 def site_of(rows: Tensor) -> PoolSite:
-    """`rows` is this process's pool as [block, byte]. Call this and `time_plain_copy` on its PoolThread."""
+    """`rows` is this process's pool as [block, byte]. Call this and `time_plain_copy` on a PoolThread."""
     site = PoolSite(
         host=socket.gethostname(), pid=os.getpid(), address=rows.data_ptr(), ucx_tls=os.environ.get("UCX_TLS", "")
     )
@@ -46,12 +47,19 @@ def site_of(rows: Tensor) -> PoolSite:
         site.ipc_namespace = os.stat("/proc/self/ns/ipc").st_ino
     if rows.is_cuda:
         site.gpu_uuid = str(torch.cuda.get_device_properties(rows.device).uuid)
-        torch.cuda.current_stream().synchronize()  # makes the context current on this thread
-        with suppress(NoPlainCopy):
-            handle = _IpcHandle()
-            _cuda("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(rows.data_ptr()))
-            site.cuda_ipc_handle = bytes(handle)
+        site.cuda_ipc_handle = export(rows.data_ptr())
     return site
+
+
+def export(address: int) -> bytes:
+    """The CUDA IPC handle of the allocation that begins at `address`. Empty if it has none."""
+    handle = _IpcHandle()
+    torch.cuda.current_stream().synchronize()  # makes the context current on this thread
+    try:
+        _cuda("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(address))
+    except NoPlainCopy:
+        return b""
+    return bytes(handle)
 
 
 def time_plain_copy(rows: Tensor, here: PoolSite, there: PoolSite, runs: Sequence[Run]) -> float:
@@ -62,7 +70,7 @@ def time_plain_copy(rows: Tensor, here: PoolSite, there: PoolSite, runs: Sequenc
         raise NoPlainCopy("only one of the pools is on a GPU")
     size = rows.shape[1]
     pieces = [_Piece(run.remote * size, rows[run.local].data_ptr(), run.blocks * size) for run in runs]
-    if rows.is_cuda:
+    if here.gpu_uuid:
         with _mapped(there) as address:
             return _best_s(lambda: _copy_on_gpu(address, pieces))
     if sys.platform != "linux" or here.pid_namespace != there.pid_namespace:
@@ -90,15 +98,19 @@ def _copy_on_host(there: PoolSite, pieces: Sequence[_Piece]) -> None:
 
 @contextmanager
 def _mapped(there: PoolSite) -> Iterator[int]:
-    """Into this GPU's own context: a second context would take memory from the source's GPU."""
+    """Into this GPU's own context: a second context would take memory from the source's GPU.
+
+    UCX has mapped the same pool there. The driver counts a context's opens, so this close leaves UCX's mapping alone.
+    """
     if len(there.cuda_ipc_handle) != ctypes.sizeof(_IpcHandle):
         raise NoPlainCopy("CUDA IPC cannot export the source's pool")
     address, handle = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(there.cuda_ipc_handle)
+    torch.cuda.current_stream().synchronize()  # makes the context current on this thread
     _cuda("cuIpcOpenMemHandle_v2", ctypes.byref(address), handle, _LAZY_PEER_ACCESS)
     try:
         yield address.value
     finally:
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream().synchronize()  # a copy from memory that is unmapped would end the context
         _cuda("cuIpcCloseMemHandle", address)
 
 
@@ -111,11 +123,12 @@ def _copy_on_gpu(address: int, pieces: Sequence[_Piece]) -> None:
 
 @cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(CUDA_DRIVER)
 
 
 def _cuda(function: str, *arguments: object) -> None:
+    """ctypes would cut a bare int to 32 bits, so addresses and sizes must come as its own types."""
     if status := getattr(_driver(), function)(*arguments):
-        name = ctypes.c_char_p(b"an unknown error")
+        name = ctypes.c_char_p()
         _driver().cuGetErrorName(status, ctypes.byref(name))
-        raise NoPlainCopy(f"CUDA IPC fails ({function}: {(name.value or b'').decode() or status})")
+        raise NoPlainCopy(f"CUDA IPC fails ({function}: {name.value.decode() if name.value else status})")

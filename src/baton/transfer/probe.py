@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import structlog
 import torch
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from baton.transfer.blocks import merge
 from baton.transfer.link_speed import Reference, reference_without_copy
 from baton.transfer.plain_copy import NoPlainCopy, site_of, time_plain_copy
 from baton.transfer.pool_thread import PoolThread
+
+log = structlog.get_logger()
 
 # Enough for the bytes, and not the fixed cost of a read, to decide its time.
 GPU_BYTES = 2**30
@@ -22,6 +25,7 @@ LARGEST_SHARE = 1 / 8  # of the pool
 class Probe:
     def __init__(self, pool: Tensor) -> None:
         self._thread = PoolThread(pool, "link-check")
+        self._copier = PoolThread(pool, "plain-copy")  # apart, so that a copy that hangs holds up no other check
         self._rows = self._thread.rows
         words = self._rows.view(torch.int32)
         # On the host, torch would start a team of threads, which spin afterwards.
@@ -47,12 +51,15 @@ class Probe:
     async def reference(
         self, here: PoolSite, there: PoolSite, remote_blocks: Sequence[int], local_blocks: Sequence[int]
     ) -> Reference:
-        """Overwrites the local blocks."""
+        """Overwrites the local blocks. It never fails: a link works whether or not it can be compared."""
         runs = merge(remote_blocks, local_blocks)
         try:
-            seconds = await self._thread.run(lambda: time_plain_copy(self._rows, here, there, runs))
+            seconds = await self._copier.run(lambda: time_plain_copy(self._rows, here, there, runs))
         except NoPlainCopy as obstacle:
             return reference_without_copy(here, there, str(obstacle))
+        except Exception as error:
+            log.exception("the plain copy of a link check has failed")
+            return reference_without_copy(here, there, f"the plain copy failed ({type(error).__name__})")
         return Reference(len(local_blocks) * self._rows.shape[1] / seconds, "a plain copy", len(runs))
 
     def _pattern(self, seed: int) -> Iterator[Any]:
