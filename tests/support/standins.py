@@ -34,6 +34,7 @@ class StandIn:
 
     def __init__(self, address, role, worker_id=None, *, fingerprint=None, link=SOUND_LINK, **hello):
         self.link = link
+        self.step_target_s = 0  # as it was last ordered
         marks = {"protocol": PROTOCOL, "weights": "w", "dtype": "bfloat16", "kv_format": "plain", "block_size": 16}
         self.hello = fleet_pb2.Hello(
             **{
@@ -66,7 +67,9 @@ class StandIn:
         try:
             for response in chain([admission], self.call):
                 for order in response.orders:
-                    if order.HasField("check_link") and self.link is not None:
+                    if order.HasField("tune"):
+                        self.step_target_s = order.tune.step_target_s
+                    elif order.HasField("check_link") and self.link is not None:
                         self.link_checked(order.check_link, **self.link)
                     else:
                         self._orders.put(order)
@@ -130,6 +133,7 @@ class Fleet:
         self.channel = grpc.insecure_channel(address)
         self.api = inference_pb2_grpc.InferenceServiceStub(self.channel)
         self._workers = []
+        self.key = None  # sent with every call that has no metadata of its own
 
     def join(self, role, worker_id=None, **hello):
         self._workers.append(StandIn(self.address, role, worker_id, **hello))
@@ -139,20 +143,24 @@ class Fleet:
 
     def status(self):
         return fleet_pb2_grpc.FleetServiceStub(self.channel).GetStatus(
-            status_pb2.GetStatusRequest(), timeout=DEADLINE_S
+            status_pb2.GetStatusRequest(), timeout=DEADLINE_S, metadata=bearer(self.key)
         )
 
     def generate(self, *, metadata=None, timeout=DEADLINE_S, **fields):
         """A future of the whole reply."""
-        return self.api.Generate.future(_request(fields), timeout=timeout, metadata=metadata)
+        return self.api.Generate.future(_request(fields), timeout=timeout, metadata=metadata or bearer(self.key))
 
     def stream(self, *, metadata=None, timeout=DEADLINE_S, **fields):
-        return self.api.GenerateStream(_request(fields), timeout=timeout, metadata=metadata)
+        return self.api.GenerateStream(_request(fields), timeout=timeout, metadata=metadata or bearer(self.key))
 
     def close(self):
         for worker in self._workers:
             worker.die()
         self.channel.close()
+
+
+def bearer(key):
+    return [("authorization", f"Bearer {key}")] if key else None
 
 
 def _request(fields):

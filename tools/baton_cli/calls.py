@@ -1,6 +1,7 @@
 """How the commands reach a running scheduler, and what they say when a call fails."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -13,9 +14,16 @@ from baton_client import AsyncClient, BatonError, Client, InvalidRequestError
 C = TypeVar("C", Client, AsyncClient)
 
 
-def connect(kind: type[C], address: str) -> C:
+def connect(kind: type[C], address: str, api_key: str | None = None) -> C:
     """The user decides how long to wait and whether to try again. A proxy is for downloads, and not for Baton."""
-    return kind(address, timeout=math.inf, max_retries=0, channel_options={"grpc.enable_http_proxy": 0})
+    options = {"grpc.enable_http_proxy": 0}
+    return kind(address, api_key=checked_key(api_key), timeout=math.inf, max_retries=0, channel_options=options)
+
+
+def checked_key(api_key: str | None) -> str | None:
+    if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        raise CommandError("--api-key must be one key, of printable ASCII without spaces.")
+    return api_key or None
 
 
 @contextmanager
@@ -23,15 +31,17 @@ def explaining_failure(address: str) -> Iterator[None]:
     try:
         yield
     except BatonError as error:
-        if error.reason:
+        if error.reason and error.code is not grpc.StatusCode.UNAUTHENTICATED:
             raise CommandError(f"{error.message} ({error.code.name})") from error
-        # The rest are not Baton's own, but come from the connection.
+        # But for a missing key, the rest come from the connection.
         if isinstance(error, InvalidRequestError):
             raise CommandError("The request is too large; send less text.") from error
         raise no_answer(address, error.code) from error
 
 
 def no_answer(address: str, code: grpc.StatusCode) -> CommandError:
+    if code is grpc.StatusCode.UNAUTHENTICATED:
+        return CommandError(f"The Baton at {address} needs one of its API keys; give it with --api-key.")
     return CommandError(
         f"No Baton answers at {address} ({code.name}); start one with `baton up`, or give its address with "
         "--scheduler-address."

@@ -58,7 +58,7 @@ def main() -> None:
     if role == "scheduler":
         job = link.received.get()
         model, logs = ModelSettings(**job["model"]), LogSettings(**job["logs"])
-        run_scheduler(model, SchedulerSettings(**job["scheduler"]), logs, link)
+        run_scheduler(model, SchedulerSettings(**job["scheduler"]), logs, link, job["status_key"])
 
     # A worker needs torch anyway, and only torch knows which GPUs its build can use. The supervisor is spared both.
     import torch

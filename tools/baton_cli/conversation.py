@@ -10,12 +10,12 @@ from baton_cli.terminal import CommandError, print_error, printable
 from baton_client import Client, Message, Reply, Stream
 
 
-def generate(address: str, prompt: str, settings: RequestSettings) -> None:
+def generate(address: str, prompt: str, settings: RequestSettings, api_key: str | None = None) -> None:
     text = _checked(sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt)
-    _answer(address, text, settings)
+    _answer(address, text, settings, api_key)
 
 
-def chat(address: str, system: str | None, settings: RequestSettings) -> None:
+def chat(address: str, system: str | None, settings: RequestSettings, api_key: str | None = None) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
@@ -25,7 +25,7 @@ def chat(address: str, system: str | None, settings: RequestSettings) -> None:
     while (line := _next_line("> " if interactive else "")) is not None:
         try:
             question = Message(role="user", content=_checked(line))
-            reply = _answer(address, [*messages, question], settings)
+            reply = _answer(address, [*messages, question], settings, api_key)
             messages += [question, reply.choices[0].message]
         except (KeyboardInterrupt, CommandError) as error:
             if not interactive:
@@ -39,6 +39,8 @@ def describe_route(reply: Reply) -> str:
     where = route.prefill_worker
     if route.transport != "none":
         where += f" -> {route.decode_worker}, {route.kv_bytes / 1e6:.2f} MB of KV over {route.transport}"
+    if route.pool != "default":
+        where += f", in the pool {route.pool}"
     return printable(
         f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.output_tokens} out, "
         f"seed {route.seed}\n{where}\n"
@@ -47,10 +49,10 @@ def describe_route(reply: Reply) -> str:
     )
 
 
-def _answer(address: str, prompt: str | list[Message], settings: RequestSettings) -> Reply:
+def _answer(address: str, prompt: str | list[Message], settings: RequestSettings, api_key: str | None) -> Reply:
     with (
         explaining_failure(address),
-        connect(Client, address) as baton,
+        connect(Client, address, api_key) as baton,
         baton.stream(prompt, **asdict(settings)) as stream,
     ):
         _print_parts(stream)

@@ -41,7 +41,13 @@ class Observer:
         print_error(reason)
 
 
-def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSettings, observer: Observer) -> NoReturn:
+def run_scheduler(
+    model: ModelSettings,
+    settings: SchedulerSettings,
+    logs: LogSettings,
+    observer: Observer,
+    status_key: str | None = None,
+) -> NoReturn:
     from baton_scheduler.model import forgo_torch
     from baton_scheduler.server import serve
 
@@ -50,7 +56,10 @@ def run_scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSe
         observer.listening(address, url)
 
     async def schedule(stop: asyncio.Event, drain: asyncio.Event) -> None:
-        await serve(model, settings, stop, listening, drain=drain)
+        reload = asyncio.Event()
+        if settings.config:  # with nothing to reload, a hang-up ends it as it does any program
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)
+        await serve(model, settings, stop, listening, drain=drain, reload=reload, status_key=status_key)
 
     forgo_torch()
     _allow_many_connections()

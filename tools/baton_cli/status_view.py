@@ -9,13 +9,14 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from baton.rpc.stubs.status_pb2 import GetStatusResponse, LinkStatus, WorkerStatus
+from baton.rpc.stubs.status_pb2 import GetStatusResponse, LinkStatus, PoolStatus, WorkerStatus
 from baton_cli.terminal import printable
 
 MAX_LINKS = 16  # the worst; --json has more
 PIPE_WIDTH = 200  # so that a row stays one line for grep
 
-_COLOURS = {"ready": "green", "ok": "green", "slow": "bold yellow", "failed": "bold red", "unpaired": "red"}
+_COLOURS = dict.fromkeys(("ready", "ok", "serving"), "green")
+_COLOURS |= {"slow": "bold yellow", "failed": "bold red", "unpaired": "red"}
 _MEASURES: dict[str, tuple[Any, Callable[[float], str]]] = {  # each column's field and form
     "compute": ("compute_use", "{:.0%}".format),
     "bandwidth": ("bandwidth_use", "{:.0%}".format),
@@ -55,6 +56,12 @@ def view(status: GetStatusResponse, since: GetStatusResponse | None = None) -> R
     if since:
         parts.append(_rates(status, since))
     parts += _warnings(status.links)
+    if status.config_error:
+        parts.append(_text(f"WARNING: the old settings stay in force: {status.config_error}", "bold red"))
+    if len(status.pools) > 1:
+        parts += ["", _pools(status)]
+    if len(status.tenants) > 1 and (waiting := [(t.name, t.queued) for t in status.tenants if t.queued]):
+        parts += ["", _table(("tenant", "queued"), waiting)]
     parts += ["", _workers(status.workers)]
     if use := _device_use(status.workers):
         parts += ["", use]
@@ -84,6 +91,17 @@ def _warnings(links: Sequence[LinkStatus]) -> list[Text]:
             warning = f"WARNING: the link {bad[0].prefill_worker} -> {bad[0].decode_worker} {verdict}: {bad[0].problem}"
             warnings.append(_text(warning, _COLOURS[state]))
     return warnings
+
+
+def _pools(status: GetStatusResponse) -> Table:
+    def workers(pool: PoolStatus) -> str:
+        own = (w for w in status.workers if (w.model, w.pool) == (pool.model, pool.name))
+        return " ".join(
+            w.id for w in own if w.state == "draining" or (w.state == "unused") == (pool.state == "removed")
+        )
+
+    rows = [(pool.model, pool.name, pool.state, pool.queued, workers(pool)) for pool in status.pools]
+    return _table(("model", "pool", "state", "queued", "workers"), rows)
 
 
 def _workers(workers: Sequence[WorkerStatus]) -> Table:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -41,7 +42,7 @@ class Deployment:
 class Child:
     """The supervisor's side of a baton_cli.child."""
 
-    def __init__(self, role: str, name: str) -> None:
+    def __init__(self, role: str, name: str, *, offline: bool) -> None:
         self.name = name
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -50,7 +51,7 @@ class Child:
                 [sys.executable, "-P", "-m", "baton_cli.child", role, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},  # the supervisor has downloaded the model
+                env=os.environ | ({"HF_HUB_OFFLINE": "1"} if offline else {}),
                 start_new_session=True,  # Ctrl-C goes to the supervisor alone
             )
         self.gpus: asyncio.Future[int] = asyncio.Future()
@@ -91,6 +92,7 @@ class Supervisor:
         self._deployment, self._began = deployment, began
         self._children: list[Child] = []
         self._endings: list[asyncio.Task[str]] = []
+        self._status_key = secrets.token_urlsafe(32)
         self.address = ""  # at which this machine reaches the scheduler, once everything is ready
 
     async def start(self) -> None:
@@ -121,6 +123,14 @@ class Supervisor:
         self._children[0].process.terminate()
         await asyncio.wait(self._endings[:1], timeout=self._deployment.scheduler.drain_timeout + STOP_TIMEOUT_S)
 
+    def reload_on_hangup(self) -> None:
+        def pass_on() -> None:
+            if self.address:  # before that, the scheduler may not be ready for the signal
+                self._children[0].process.send_signal(signal.SIGHUP)
+
+        if self._deployment.scheduler.config:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, pass_on)
+
     def stop(self) -> None:
         for ending in self._endings:
             ending.cancel()
@@ -138,14 +148,15 @@ class Supervisor:
                 child.process.wait()
 
     def _spawn(self, role: str, name: str) -> Child:
-        child = Child(role, name)
+        # The supervisor has downloaded --model, but not those of --config.
+        child = Child(role, name, offline=not (role == "scheduler" and self._deployment.scheduler.config))
         self._children.append(child)
         self._endings.append(asyncio.create_task(child.follow(self._say)))
         return child
 
     async def _bring_up(self, scheduler: Child, workers: list[Child]) -> None:
         plan = self._deployment
-        scheduler.send(model=plan.model, scheduler=plan.scheduler, logs=plan.logs)
+        scheduler.send(model=plan.model, scheduler=plan.scheduler, logs=plan.logs, status_key=self._status_key)
         # Even a fixed port is waited for: if it is taken, the workers would join someone else's scheduler.
         listening, url = await scheduler.addresses
         host, _, port = listening.rpartition(":")
@@ -155,7 +166,7 @@ class Supervisor:
             settings = WorkerSettings(worker_id=worker.name, scheduler_address=address, kv_transport=plan.kv_transport)
             worker.send(model=plan.model, engine=engine, worker=settings, logs=plan.logs)
             self._say(f"{worker.name}: on {engine.device}")
-        while not await _all_ready(address, workers):  # noqa: ASYNC110  # the scheduler sends no event
+        while not await _all_ready(address, workers, self._status_key):  # noqa: ASYNC110  # no event is sent
             await asyncio.sleep(POLL_S)
         self.address = address
         self._say(f"ready: Baton is listening on {listening} (gRPC) and {url} (HTTP)")
@@ -189,6 +200,7 @@ async def _run(supervisor: Supervisor, work: Callable[[Supervisor], Coroutine[An
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+    supervisor.reload_on_hangup()
     try:
         with suppress(asyncio.CancelledError):
             await task
@@ -200,9 +212,9 @@ async def _run(supervisor: Supervisor, work: Callable[[Supervisor], Coroutine[An
         supervisor.stop()
 
 
-async def _all_ready(address: str, workers: list[Child]) -> bool:
+async def _all_ready(address: str, workers: list[Child], key: str) -> bool:
     try:
-        status = await get_status(address)
+        status = await get_status(address, api_key=key)
     except CommandError:
         return False
     # A link that fails its check is logged, and does not hold up the start: requests are served without it.

@@ -88,6 +88,8 @@ class Route:
     handoff_ms: float
     decode_ms: float
     attempts: int
+    pool: str
+    tenant: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.core.request import Finish
 from baton_scheduler.classes import DEFAULT_TENANT, Endpoint, Length, output_length, prompt_length
+from baton_scheduler.errors import RefusalCause
 from baton_scheduler.policy.workers import DEFAULT_POOL
 from baton_scheduler.validation import ValidRequest
 
@@ -31,6 +32,8 @@ class Route:
     handoff_ms: float = 0.0
     decode_ms: float = 0.0
     attempts: int = 0
+    pool: str = DEFAULT_POOL
+    tenant: str = DEFAULT_TENANT
 
 
 @dataclass(eq=False, slots=True)
@@ -38,11 +41,11 @@ class Account:
     """Times are on the monotonic clock, and None until they have come."""
 
     endpoint: Endpoint
+    model: str  # that of --model, until the request has named its own
     arrived_s: float
     route: Route
     usage: Usage = field(default_factory=Usage)
-    tenant: str = DEFAULT_TENANT
-    pool: str = DEFAULT_POOL
+    placement: str = ""  # the kind of `route.reason`
     request: ValidRequest | None = None
     queued_s: float | None = None
     first_token_s: float | None = None
@@ -52,6 +55,7 @@ class Account:
     response_id: str = ""  # as the reply has it, where that is not the request id
     finishes: dict[int, Finish] = field(default_factory=dict)  # by choice
     outcome: str = ""  # `ok`, `cancelled`, or an error's reason in lower case
+    refusal: RefusalCause | None = None  # which bound, if it was refused for overload
 
     @property
     def ttft_s(self) -> float | None:

@@ -1,118 +1,69 @@
-"""Joins the fronts to the fleet: tells the dispatcher what happens, and carries out what it decides.
+"""Runs one pool: tells its dispatcher what happens, and carries out what it decides.
 
 All of this runs on the event loop, and nothing here waits between an event and its decision.
 """
 
 import asyncio
-import itertools
+import math
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
 
 import structlog
 
 from baton.core.cost import StepCost
-from baton.core.hashing import block_hashes
-from baton.core.request import Attempt, Rank, Record
+from baton.core.request import Record
 from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes
 from baton.rpc.stubs import fleet_pb2
-from baton_scheduler.asked import Asked, AskedInput
-from baton_scheduler.errors import InvalidRequest, Overloaded, ShuttingDown
+from baton_scheduler.errors import InvalidRequest, ShuttingDown
 from baton_scheduler.journal import Journal
 from baton_scheduler.link_checks import LinkChecks, Send, peer_of
-from baton_scheduler.observatory import Observatory
+from baton_scheduler.metrics.fleet import FleetMetrics, PoolName
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
+from baton_scheduler.policy.fleet import Tuning
+from baton_scheduler.policy.tenants import Tenant
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Reply
 from baton_scheduler.streams import Streams
-from baton_scheduler.structure.trials import Trials
-from baton_scheduler.validation import ServedModel, ValidRequest, tokenize, validate
+from baton_scheduler.validation import ServedModel
 
 log = structlog.get_logger()
 
-MAX_PREPARING = 8192  # requests that wait to be tokenised, or for their grammar's trial
-
-T = TypeVar("T")
-
-
-class Prepared(NamedTuple):
-    """A valid request that is not yet in the queue."""
-
-    request: ValidRequest
-    arrival: int
-    block_size: int
-    block_hashes: list[bytes]
+TIMER_GRAIN_S = 0.001  # uvloop rounds to this, and a timer that rang early would be set again and again
 
 
 class Coordinator:
-    def __init__(
-        self, model: ServedModel, dispatcher: Dispatcher, observatory: Observatory, text_threads: Executor
-    ) -> None:
-        self.model = model
+    def __init__(self, name: PoolName, dispatcher: Dispatcher, metrics: FleetMetrics) -> None:
         self.dispatcher = dispatcher
-        self.observatory = observatory
-        self.journals = observatory.journals
-        self._text_threads = text_threads
-        self._trials = Trials(model.vocab_size)
-        self._arrivals = itertools.count()
-        self._preparing = 0
+        self._name, self._metrics = name, metrics
         self._streams = Streams(dispatcher)
         self._live = self._streams.live
         self._senders: dict[Worker, Send] = {}
         self._link_checks = LinkChecks(dispatcher, self._senders)
-        self._closed = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_s = math.inf
+        metrics.start_at_zero(name)
 
     def close(self) -> None:
-        self._closed = self.journals.draining = True
-        self._trials.close()
         for request_id in list(self._live):
             self._streams.drop(request_id, ShuttingDown("the scheduler is shutting down"))
         self._carry_out()
 
-    # For the fronts. These raise RequestError.
-
-    async def tokenize(self, asked: AskedInput) -> list[int]:
-        return await self._off_loop(self._text_threads, lambda: list(tokenize(asked, self.model)))
-
-    async def prepare(self, asked: Asked) -> Prepared:
-        arrival = next(self._arrivals)
-        self.dispatcher.check_queue(time.monotonic())
-        largest = self.dispatcher.largest
-        block_size = largest.link.block_size if largest else 0
-
-        def read() -> tuple[ValidRequest, list[bytes]]:
-            request = validate(asked, self.model, largest.capacity if largest else None)
-            return request, block_hashes(request.prompt_ids, block_size, b"") if block_size else []
-
-        request, hashes = await self._off_loop(self._text_threads, read)
-        if (grammar := request.grammar) and not self._closed and not self._trials.has_passed(grammar):
-            await self._off_loop(self._trials.threads, lambda: self._trials.check(grammar))
-        return Prepared(request, arrival, block_size, hashes)
-
     @contextmanager
-    def admit(self, prepared: Prepared, journal: Journal) -> Iterator[Reply]:
-        """Queues a request, or refuses it on entry. Leaving the block stops whatever work is left."""
-        request, arrival, block_size, hashes = prepared
-        grammar = request.grammar
-        journal.validated(request)
-        if self._closed:
-            raise ShuttingDown("the scheduler is shutting down")
-        record = Record(
-            attempt=Attempt(journal.request_id, 0),
-            rank=Rank(request.priority, arrival),
-            prompt_ids=request.prompt_ids,
-            sampling=request.sampling,
-            max_tokens=request.max_tokens,
-            stop_token_ids=request.stop_token_ids,
-            choices=tuple(range(request.n)),
-            block_hashes=tuple(hashes),
-            grammar=grammar.text if grammar else "",
-        )
-        self.dispatcher.submit(record, block_size, time.monotonic())
+    def admit(
+        self,
+        record: Record,
+        block_size: int,
+        model: ServedModel,
+        journal: Journal,
+        tenant: Tenant,
+        deadline_s: float | None,
+    ) -> Iterator[Reply]:
+        """Queues a request, or raises RequestError. Leaving the block stops whatever work is left."""
+        assert journal.account.request
+        self.dispatcher.submit(record, block_size, time.monotonic(), tenant=tenant, deadline_s=deadline_s)
         try:
-            reply = self._streams.open(request, self.model, journal)
+            reply = self._streams.open(journal.account.request, model, journal)
             journal.queued()
             self._carry_out()
             yield reply
@@ -121,24 +72,17 @@ class Coordinator:
                 self.dispatcher.abandon(journal.request_id)
                 self._carry_out()
 
-    async def _off_loop(self, threads: Executor, work: Callable[[], T]) -> T:
-        if self._preparing >= MAX_PREPARING:
-            raise Overloaded(f"{self._preparing} requests are waiting to be read; try again later")
-        self._preparing += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
-        finally:
-            self._preparing -= 1
-
     # For the fleet.
 
     def join(self, worker: Worker, send: Send) -> None:
         self._senders[worker] = send
+        self._metrics.joined(self._name, worker)
         self.dispatcher.join(worker)
         self._link_checks.order()
         self._carry_out()
 
     def leave(self, worker: Worker) -> None:
+        self._metrics.left(self._name, worker)
         self.dispatcher.leave(worker)
         self._link_checks.order()
         self._carry_out()
@@ -154,7 +98,7 @@ class Coordinator:
             if dispatcher.handed_off(worker, attempt := attempt_from_proto(moved.attempt)):
                 journal = self._live[attempt.request_id].journal
                 journal.handed_off(worker.link.transport, moved.kv_bytes, moved.handoff_ms)
-                self.observatory.fleet.handed_off(worker, moved)
+                self._metrics.handed_off(self._name, worker, moved)
         self._streams.take_tokens(worker, report)
         self._take_state(worker, report)  # before what is returned, which is no failure if the worker drains
         for back in report.returned:
@@ -164,9 +108,8 @@ class Coordinator:
             if dispatcher.is_current(attempt := attempt_from_proto(failed.attempt)):
                 grammar = self._live[attempt.request_id].request.grammar
                 assert grammar, "only a grammar can fail"
-                self._streams.drop(
-                    attempt.request_id, InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}")
-                )
+                error = InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}")
+                self._streams.drop(attempt.request_id, error)
         self._carry_out()
 
     def _take_state(self, worker: Worker, report: fleet_pb2.Report) -> None:
@@ -176,6 +119,8 @@ class Coordinator:
             worker.running, worker.kv_blocks_held = report.load.running, report.load.kv_blocks_held
         if report.HasField("cost"):
             worker.cost = StepCost(*(getattr(report.cost, name) for name in StepCost._fields))
+        if report.HasField("steps"):
+            self._metrics.stepped(worker, report.steps)
         if report.load.draining and not worker.draining:
             log.info("worker draining", worker=worker.id, running=worker.running)
             self.dispatcher.drain(worker)
@@ -183,29 +128,57 @@ class Coordinator:
         for found in report.links_checked:
             self._link_checks.answered(worker, found)
 
+    # Decisions.
+
     def _carry_out(self) -> None:
-        decided_ns = time.time_ns()
-        decision = self.dispatcher.decide(time.monotonic())
+        decided_ns, now_s = time.time_ns(), time.monotonic()
+        decision = self.dispatcher.decide(now_s)
         for worker, attempt, choices in decision.cancels:
             cancel = fleet_pb2.Cancel(attempt=attempt_to_proto(attempt), choices=choices)
             self._senders[worker](fleet_pb2.Order(cancel=cancel))
         for retry in decision.retries:
             if live := self._live.get(retry.attempt.request_id):
                 live.journal.retried(retry)
-                self.observatory.fleet.retried(live.journal.account.pool, retry.cause)
+                self._metrics.retried(self._name, retry.cause)
+        for tuning in decision.tunings:
+            self._tune(tuning)
+        if any(tuning.role_changed for tuning in decision.tunings):
+            self._link_checks.order()
         for start in decision.starts:
             self._start(start, decided_ns)
         for request_id, error in decision.ends:
             self._streams.end(request_id, error)
+        self._set_timer(now_s)
+
+    def _tune(self, tuning: Tuning) -> None:
+        worker = tuning.worker
+        self._senders[worker](fleet_pb2.Order(tune=fleet_pb2.Tune(step_target_s=tuning.step_target_s or 0)))
+        if tuning.role_changed:
+            log.info("role changed", worker=worker.id, role=tuning.role)
+            self._metrics.role_changed(self._name, worker)
 
     def _start(self, start: Start, decided_ns: int) -> None:
         prefill, decode = start.site.prefill, start.site.decode
-        journal = self._live[start.record.attempt.request_id].journal
-        journal.placed(start, decided_ns)
-        self.observatory.fleet.placed(start.site)
-        record = record_to_proto(start.record, journal.trace_context)
+        live = self._live[start.record.attempt.request_id]
+        live.journal.placed(start, decided_ns)
+        live.reply.note_placed()
+        self._metrics.placed(self._name, start.site)
+        record = record_to_proto(start.record, live.journal.trace_context)
         source = None
         if prefill is not decode:
             source = peer_of(prefill)
             self._senders[prefill](fleet_pb2.Order(prefill=record))
         self._senders[decode](fleet_pb2.Order(decode=fleet_pb2.Decode(record=record, source=source)))
+
+    def _set_timer(self, now_s: float) -> None:
+        """Only ever to an earlier time: a decision too many does no harm."""
+        wake_s = self.dispatcher.next_wake_s
+        if wake_s is not None and wake_s < self._timer_s:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(max(wake_s - now_s, 0) + TIMER_GRAIN_S, self._wake)
+            self._timer_s = wake_s
+
+    def _wake(self) -> None:
+        self._timer, self._timer_s = None, math.inf
+        self._carry_out()

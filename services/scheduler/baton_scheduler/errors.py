@@ -13,6 +13,7 @@ class RequestError(Exception):
 
 class InvalidRequest(RequestError):
     reason = "INVALID_REQUEST"
+    prompt_index: int | None = None  # in a call's list, if it is about one of them
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field} {problem}")

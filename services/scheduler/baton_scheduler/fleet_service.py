@@ -9,8 +9,13 @@ import structlog
 
 from baton.rpc.protocol import PROTOCOL
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, status_pb2
-from baton_scheduler.coordinator import Coordinator
+from baton_scheduler.catalog import NoPool, Pool
+from baton_scheduler.errors import Unauthenticated
+from baton_scheduler.grpc_access import Context, headers_of
+from baton_scheduler.grpc_errors import abort
+from baton_scheduler.office import Office
 from baton_scheduler.policy.workers import Link, Worker, mismatch
+from baton_scheduler.vitals import Vitals
 
 log = structlog.get_logger()
 
@@ -48,10 +53,8 @@ class _Stay:
 
 
 class FleetService(fleet_pb2_grpc.FleetServiceServicer):
-    def __init__(self, coordinator: Coordinator, placement: str, fleet_changed: Callable[[], Awaitable[None]]) -> None:
-        self._coordinator = coordinator
-        self._observatory = coordinator.observatory
-        self._placement = placement
+    def __init__(self, office: Office, fleet_changed: Callable[[], Awaitable[None]]) -> None:
+        self._office = office
         self._fleet_changed = fleet_changed
         self._stays: set[_Stay] = set()
 
@@ -63,23 +66,20 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         first = await anext(requests, None)
         if first is None or not first.HasField("hello"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a worker's first message must be its hello")
-        if refusal := self._refusal(first.hello):
-            log.warning("worker refused", worker=first.hello.worker_id, reason=refusal)
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
-
+        pool = await self._pool_of(first.hello, context)
         stay = _Stay(_worker_of(first.hello))
         for old in self._stays:
             if old.worker.boot_id == stay.worker.boot_id:
                 old.dismiss("it has dialled again")
         tasks = [
-            asyncio.create_task(self._read_reports(stay.worker, requests)),
+            asyncio.create_task(self._read_reports(pool, stay.worker, requests)),
             asyncio.create_task(stay.write_orders(context)),
         ]
         self._stays.add(stay)
-        self._observatory.joined(stay.worker, first.hello)
+        pool.vitals[stay.worker] = Vitals(first.hello.hardware, dict(first.hello.versions))
         try:
-            self._coordinator.join(stay.worker, stay.send)
-            self._log_arrival(stay.worker)
+            pool.coordinator.join(stay.worker, stay.send)
+            self._log_arrival(pool, stay.worker)
             await self._fleet_changed()
             endings: list[asyncio.Future[Any]] = [*tasks, stay.dismissal]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -88,8 +88,9 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
             for task in tasks:
                 task.cancel()
             self._stays.remove(stay)
-            self._observatory.left(stay.worker)
-            self._coordinator.leave(stay.worker)
+            del pool.vitals[stay.worker]
+            pool.coordinator.leave(stay.worker)
+            self._office.catalog.forget_removed()
             log.info("worker left", worker=stay.worker.id, reason=stay.dismissal.result())
             await self._fleet_changed()
             # A write to a broken stream raises, which says nothing new.
@@ -98,20 +99,24 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         context.set_details(stay.dismissal.result())
 
     async def GetVocabulary(
-        self, request: fleet_pb2.GetVocabularyRequest, context: object
+        self, request: fleet_pb2.GetVocabularyRequest, context: Context
     ) -> fleet_pb2.GetVocabularyResponse:
-        model = self._coordinator.model
+        model = (await self._pool_of(request.hello, context)).model
         return fleet_pb2.GetVocabularyResponse(tokens=model.vocabulary, end_token_ids=sorted(model.end_token_ids))
 
-    async def GetStatus(self, request: status_pb2.GetStatusRequest, context: object) -> status_pb2.GetStatusResponse:
-        return self._observatory.status()
+    async def GetStatus(self, request: status_pb2.GetStatusRequest, context: Context) -> status_pb2.GetStatusResponse:
+        try:
+            self._office.callers.check_for_status(headers_of(context).get("authorization"))
+        except Unauthenticated as error:
+            await abort(context, error, {})
+        return self._office.observatory.status()
 
-    async def _read_reports(self, worker: Worker, requests: AsyncIterator[fleet_pb2.AttachRequest]) -> None:
+    async def _read_reports(self, pool: Pool, worker: Worker, requests: AsyncIterator[fleet_pb2.AttachRequest]) -> None:
         async for request in requests:
             report, was_draining = request.report, worker.draining
             try:
-                self._coordinator.report(worker, report)
-                self._observatory.reported(worker, report)
+                pool.coordinator.report(worker, report)
+                pool.vitals[worker].update(report)
             except Exception:
                 # Part of the report is lost. Ending the stream places the worker's requests again.
                 log.exception("report not understood", worker=worker.id)
@@ -119,32 +124,32 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
             if report.links_checked or worker.draining != was_draining:
                 await self._fleet_changed()
 
-    def _refusal(self, hello: fleet_pb2.Hello) -> str | None:
-        fingerprint, model = hello.fingerprint, self._coordinator.model
-        if fingerprint.protocol != PROTOCOL:
-            return (
-                f"protocol is {fingerprint.protocol} on the worker but {PROTOCOL} on the scheduler;"
-                " run the same version of Baton on both"
-            )
-        workers = self._coordinator.dispatcher.workers
-        weights = model.identity or (workers[0].link.weights if workers else fingerprint.weights)
-        if fingerprint.weights != weights:
-            return (
-                f"weights is {fingerprint.weights} on the worker but {weights} in the fleet, which serves {model.name};"
-                " give both the same --model, --revision and --load-format"
-            )
-        sizes = (hello.role, fingerprint.block_size, hello.kv_blocks_total, hello.max_num_seqs, hello.max_model_len)
-        if not all((*sizes, hello.max_num_batched_tokens)):
-            return "the hello lacks the worker's role or one of its limits; run the same version of Baton on both"
-        return None
+    async def _pool_of(self, hello: fleet_pb2.Hello, context: Context) -> Pool:
+        """Ends the call of a worker that cannot join."""
+        try:
+            _check(hello)
+            return self._office.catalog.pool_of(hello)
+        except NoPool as refusal:
+            log.warning("worker refused", worker=hello.worker_id, reason=str(refusal))
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
 
-    def _log_arrival(self, worker: Worker) -> None:
-        log.info("worker joined", worker=worker.id, role=worker.role, device=worker.device, address=worker.address)
-        if self._placement == "split":
-            others = {w.link: w for w in self._coordinator.dispatcher.workers if w.role != worker.role}
+    def _log_arrival(self, pool: Pool, worker: Worker) -> None:
+        where = {"device": worker.device, "address": worker.address, **pool.name._asdict()}
+        log.info("worker joined", worker=worker.id, role=worker.role, **where)
+        if self._office.settings.placement != "colocate":
+            others = {w.link: w for w in pool.dispatcher.workers if w.role != worker.role}
             for link, other in others.items():
                 if link != worker.link:
                     log.warning("workers kept apart, as KV cannot move between them", reason=mismatch(worker, other))
+
+
+def _check(hello: fleet_pb2.Hello) -> None:
+    mark, advice = hello.fingerprint, "run the same version of Baton on both"
+    if mark.protocol != PROTOCOL:
+        raise NoPool(f"protocol is {mark.protocol} on the worker but {PROTOCOL} on the scheduler; {advice}")
+    sizes = (mark.block_size, hello.kv_blocks_total, hello.max_num_seqs, hello.max_num_batched_tokens)
+    if not all((hello.role, hello.max_model_len, *sizes)):
+        raise NoPool(f"the hello lacks the worker's role or one of its limits; {advice}")
 
 
 def _worker_of(hello: fleet_pb2.Hello) -> Worker:

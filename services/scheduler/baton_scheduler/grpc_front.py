@@ -1,6 +1,7 @@
 """InferenceService, the public gRPC API. It decides nothing."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -10,13 +11,16 @@ import structlog
 from google.protobuf.message import Message
 
 from baton_client.v1 import inference_pb2 as pb
-from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.errors import RequestError
+from baton_scheduler.grpc_access import headers_of, identify
 from baton_scheduler.grpc_errors import abort
 from baton_scheduler.grpc_messages import asked, asked_input, conclude, extend
 from baton_scheduler.grpc_parsing import parse
+from baton_scheduler.intake import SESSION_HEADER, Origin
 from baton_scheduler.journal import Journal
+from baton_scheduler.office import Office
 from baton_scheduler.reply import Reply
+from baton_scheduler.validation import ServedModel
 
 log = structlog.get_logger()
 
@@ -27,8 +31,8 @@ M = TypeVar("M", bound=Message)
 
 
 class InferenceService:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, office: Office) -> None:
+        self._office = office
 
     def mount(self, server: grpc.aio.Server) -> None:
         """Handlers parse their own requests: grpcio reports one that it cannot parse as a fault of the server."""
@@ -42,58 +46,65 @@ class InferenceService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
 
     async def _generate(self, data: bytes, context: Context) -> pb.GenerateResponse:
-        async with self._admit("Generate", data, context) as (journal, reply):
+        async with self._admit("Generate", data, context) as (journal, reply, model):
             choices: dict[int, pb.Choice] = {}
             async for deltas, _ in reply.updates(streaming=False):
                 for delta in deltas:
-                    extend(choices.setdefault(delta.index, pb.Choice()), delta, self._coordinator.model)
+                    extend(choices.setdefault(delta.index, pb.Choice()), delta, model)
             response = pb.GenerateResponse(request_id=journal.request_id, choices=[choices[i] for i in sorted(choices)])
             conclude(response, journal)
             return response
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
-        async with self._admit("GenerateStream", data, context) as (journal, reply):
+        async with self._admit("GenerateStream", data, context) as (journal, reply, model):
             async for deltas, last in reply.updates(streaming=True):
                 response = pb.GenerateResponse(request_id=journal.request_id)
                 for delta in deltas:
-                    extend(response.choices.add(), delta, self._coordinator.model)
+                    extend(response.choices.add(), delta, model)
                 if last:
                     conclude(response, journal)
                 await _sent(context.write(response))
 
     async def _tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
+        await identify(self._office.callers, context)
         try:
-            ids = await self._coordinator.tokenize(asked_input(await self._parse(pb.TokenizeRequest, data)))
+            ids = await self._office.intake.tokenize(asked_input(await self._parse(pb.TokenizeRequest, data)))
         except RequestError as error:
             await abort(context, error, {})
         return pb.TokenizeResponse(token_ids=ids)
 
     async def _list_models(self, data: bytes, context: Context) -> pb.ListModelsResponse:
-        model = self._coordinator.model
-        return pb.ListModelsResponse(models=[pb.Model(id=model.name, max_model_len=model.max_model_len)])
+        await identify(self._office.callers, context)
+        models = (offer.model for offer in self._office.catalog.offers.values())
+        return pb.ListModelsResponse(
+            models=[pb.Model(id=each.name, max_model_len=each.max_model_len) for each in models]
+        )
 
     async def _parse(self, kind: type[M], data: bytes) -> M:
-        return await parse(kind, data, self._coordinator.model.max_model_len)
+        return await parse(kind, data, self._office.catalog.longest_context)
 
     @asynccontextmanager
-    async def _admit(self, method: str, data: bytes, context: Context) -> AsyncIterator[tuple[Journal, Reply]]:
+    async def _admit(
+        self, method: str, data: bytes, context: Context
+    ) -> AsyncIterator[tuple[Journal, Reply, ServedModel]]:
         """When the client leaves or its deadline passes, grpcio cancels the handler's task, which ends the work."""
-        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        journal = self._coordinator.journals.open(f"{SERVICE}/{method}", "grpc", headers)
+        caller, headers = await identify(self._office.callers, context), headers_of(context)
+        left_s = context.time_remaining()
+        origin = Origin(caller, headers.get(SESSION_HEADER), None if left_s is None else time.monotonic() + left_s)
+        journal = self._office.journals.open(f"{SERVICE}/{method}", "grpc", caller.tenant.name, headers)
         ids = {"request_id": journal.request_id, "trace_id": journal.route.trace_id}
         try:
             with journal:
                 request = asked(await self._parse(pb.GenerateRequest, data))
-                journal.accept([request])
-                prepared = await self._coordinator.prepare(request)
-                with self._coordinator.admit(prepared, journal) as reply:
+                [prepared] = await self._office.intake.prepare([request], origin, journal)
+                with self._office.intake.admit(prepared, journal) as reply:
                     first = (
                         ("x-baton-request-id", journal.request_id),
                         ("x-baton-trace-id", journal.route.trace_id),
                         ("x-baton-seed", str(journal.route.seed)),
                     )
                     await _sent(context.send_initial_metadata(first))
-                    yield journal, reply
+                    yield journal, reply, prepared.model
         except RequestError as error:
             await abort(context, error, ids)
         except Exception:

@@ -14,7 +14,7 @@ from baton.telemetry.traces import context_of, trace_id_of
 from baton_scheduler.account import Account, Route
 from baton_scheduler.asked import Asked
 from baton_scheduler.classes import Endpoint
-from baton_scheduler.errors import InvalidRequest, RequestError, ShuttingDown
+from baton_scheduler.errors import InvalidRequest, Overloaded, RequestError, ShuttingDown
 from baton_scheduler.metrics.requests import RequestMetrics
 from baton_scheduler.metrics.series import Count, Histogram
 from baton_scheduler.policy.dispatcher import Retry, Start
@@ -36,9 +36,9 @@ class Journals:
         self._accepted: set[Account] = set()
         self._drained = asyncio.Event()
 
-    def open(self, operation: str, endpoint: Endpoint, headers: Mapping[str, str]) -> "Journal":
+    def open(self, operation: str, endpoint: Endpoint, tenant: str, headers: Mapping[str, str]) -> "Journal":
         """The caller must enter it at once."""
-        journal = Journal(self, operation, endpoint, headers)
+        journal = Journal(self, operation, endpoint, tenant, headers)
         if not self.draining:
             self._accepted.add(journal.account)
         if self.recorder:
@@ -74,7 +74,9 @@ class Journal:
     _tokens: Count
     _gaps: Histogram
 
-    def __init__(self, journals: Journals, operation: str, endpoint: Endpoint, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, journals: Journals, operation: str, endpoint: Endpoint, tenant: str, headers: Mapping[str, str]
+    ) -> None:
         self._journals = journals
         # A caller's own id is only a label: two live requests may carry the same.
         self.request_id = secrets.token_hex(12)
@@ -83,7 +85,9 @@ class Journal:
             self._labels["caller_request_id"] = caller_id[:MAX_LABEL_CHARS]
         self._spans = RequestSpans(operation, headers)
         self.trace_context = context_of(self._spans.root)
-        self.account = Account(endpoint, time.monotonic(), Route(trace_id_of(self._spans.root)))
+        self.account = Account(
+            endpoint, journals.model, time.monotonic(), Route(trace_id_of(self._spans.root), tenant=tenant)
+        )
         self.usage, self.route = self.account.usage, self.account.route
         self._asked: Sequence[Asked] = ()
         self._queue_ms: dict[int, float] = {}  # from arrival to each attempt
@@ -95,7 +99,8 @@ class Journal:
         self._asked = asked
         self._journals.check_accepted(self.account)
 
-    def validated(self, request: ValidRequest) -> None:
+    def validated(self, request: ValidRequest, model: str, pool: str) -> None:
+        self.account.model, self.route.pool = model, pool
         self.account.request, self._asked = request, ()
 
     def queued(self) -> None:
@@ -111,7 +116,7 @@ class Journal:
         if not self._prefilled:
             self._queue_ms[attempt] = (time.monotonic() - self.account.arrived_s) * 1000
             self.route.reason, self.route.prefill_worker = start.site.reason, start.site.prefill.id
-            self.account.pool = start.site.decode.pool
+            self.account.placement = start.site.kind
         self._spans.placed(start, decided_ns)
 
     def retried(self, retry: Retry) -> None:
@@ -157,18 +162,21 @@ class Journal:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         account = self.account
         account.outcome, account.ended_s = _outcome(error), time.monotonic()
-        facts: dict[str, Any] = {**self._labels, "endpoint": account.endpoint, "tenant": account.tenant}
-        facts |= {"outcome": account.outcome, **asdict(self.usage)}
+        facts: dict[str, Any] = {**self._labels, "endpoint": account.endpoint, "model": account.model}
+        facts |= {"tenant": self.route.tenant, "outcome": account.outcome, **asdict(self.usage)}
         if isinstance(error, InvalidRequest):
             facts["field"] = error.field
+        elif isinstance(error, Overloaded):
+            facts["refusal"] = account.refusal = error.cause
+            facts["pool"] = self.route.pool
         if self.route.attempts:
-            facts |= asdict(self.route)
+            facts |= asdict(self.route) | {"placement": account.placement}
         if account.ttft_s is not None:
             facts |= {"ttft_ms": account.ttft_s * 1000, "longest_gap_ms": account.longest_gap_s * 1000}
         facts |= {"trace_id": self.route.trace_id, "total_ms": (account.ended_s - account.arrived_s) * 1000}
         facts = {name: round(value, 2) if isinstance(value, float) else value for name, value in facts.items()}
         self._journals.ended(account, self._asked)
-        self._spans.end(account, self._journals.model, facts)
+        self._spans.end(account, facts)
         log.info("request ended", **facts)
 
 

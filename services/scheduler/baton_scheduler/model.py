@@ -55,6 +55,7 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
 
     return ServedModel(
         name=scheduler.served_model_name or settings.model,
+        source=settings.model,
         identity=checkpoint.identity,
         vocab_size=spec.vocab_size,
         max_model_len=max_model_len,

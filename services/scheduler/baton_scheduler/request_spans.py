@@ -55,7 +55,7 @@ class RequestSpans:
         if attempt > self._replayed_after:
             self._end_replay()
 
-    def end(self, account: Account, model: str, facts: Mapping[str, Any]) -> None:
+    def end(self, account: Account, facts: Mapping[str, Any]) -> None:
         """`facts` are those of the log line."""
         if self.root.is_recording():
             if self._waiting:
@@ -63,7 +63,7 @@ class RequestSpans:
             self._end_replay()
             # OTLP's integers are signed, and a seed may need all 64 bits.
             attributes = {f"baton.{name}": str(value) if name == "seed" else value for name, value in facts.items()}
-            attributes |= _classes(account) | _gen_ai(account, model, account.response_id or facts["request_id"])
+            attributes |= _classes(account) | _gen_ai(account, account.response_id or facts["request_id"])
             if account.outcome not in ("ok", "cancelled"):
                 attributes["error.type"] = account.outcome
                 self.root.set_status(StatusCode.ERROR, account.outcome)
@@ -86,13 +86,13 @@ def _classes(account: Account) -> dict[str, Any]:
     return classes
 
 
-def _gen_ai(account: Account, model: str, response_id: str) -> dict[str, Any]:
+def _gen_ai(account: Account, response_id: str) -> dict[str, Any]:
     """As OpenTelemetry's conventions for generative AI name them."""
     attributes: dict[str, Any] = {"gen_ai.provider.name": "baton", "gen_ai.response.id": response_id}
     if request := account.request:
         attributes |= {
             "gen_ai.operation.name": "chat" if request.is_chat else "text_completion",
-            "gen_ai.request.model": model,
+            "gen_ai.request.model": account.model,
             "gen_ai.request.max_tokens": request.max_tokens,
             "gen_ai.request.choice.count": request.n,
             "gen_ai.request.temperature": float(request.sampling.temperature),
@@ -102,7 +102,7 @@ def _gen_ai(account: Account, model: str, response_id: str) -> dict[str, Any]:
             "gen_ai.usage.output_tokens": account.usage.output_tokens,
         }
     if account.ttft_s is not None:
-        attributes |= {"gen_ai.response.model": model, "gen_ai.response.time_to_first_chunk": account.ttft_s}
+        attributes |= {"gen_ai.response.model": account.model, "gen_ai.response.time_to_first_chunk": account.ttft_s}
     if account.finishes:
         attributes["gen_ai.response.finish_reasons"] = [finish.value for _, finish in sorted(account.finishes.items())]
     return attributes

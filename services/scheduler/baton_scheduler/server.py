@@ -1,6 +1,8 @@
 """Puts the scheduler together and runs it."""
 
 import asyncio
+import ipaddress
+import socket
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing
@@ -8,24 +10,22 @@ from contextlib import AsyncExitStack, closing
 import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from baton.background import on_thread, unless_stopped
 from baton.rpc.endpoints import join_address, open_server
 from baton.rpc.stubs import fleet_pb2_grpc
 from baton.settings import ModelSettings, SchedulerSettings
-from baton_scheduler.coordinator import Coordinator
+from baton_scheduler.config.reloading import Config, ConfigSource
 from baton_scheduler.fleet_service import FleetService
+from baton_scheduler.grpc_access import Reflection
 from baton_scheduler.grpc_front import SERVICE, InferenceService
 from baton_scheduler.http_front.listener import HttpServer, listening_sockets
 from baton_scheduler.http_front.routes import make_app
 from baton_scheduler.journal import Journals
 from baton_scheduler.limits import MAX_REQUEST_BYTES
-from baton_scheduler.model import load_model
 from baton_scheduler.observatory import Observatory
-from baton_scheduler.policy.dispatcher import Dispatcher
-from baton_scheduler.policy.fleet import Fleet
-from baton_scheduler.policy.rules import QueueRules
+from baton_scheduler.office import Office
 from baton_scheduler.recording.file import TraceFile
 
 log = structlog.get_logger()
@@ -43,10 +43,13 @@ async def serve(
     listening: Callable[[str, str], None],
     *,
     drain: asyncio.Event,
+    reload: asyncio.Event | None = None,
+    status_key: str | None = None,
 ) -> None:
     """Serves until `stop` is set, or until `drain` is set and the open requests have ended. Raises StartError.
 
-    `listening` is called with the gRPC address and the HTTP URL.
+    `listening` is called with the gRPC address and the HTTP URL. Setting `reload` has --config read at once.
+    `status_key` opens the status over gRPC, and nothing else.
     """
     async with AsyncExitStack() as stack:
         # The ports and the recording come first, so that what is wrong with one is reported before any download.
@@ -58,36 +61,48 @@ async def serve(
         stack.push_async_callback(server.stop, STOP_GRACE_S)
         sockets = stack.enter_context(listening_sockets(settings.host, settings.http_port))
         trace = recording.enter_context(closing(TraceFile(settings.record_trace))) if settings.record_trace else None
-        loading = on_thread("load", lambda: load_model(model, settings))
-        served = await unless_stopped(unless_stopped(loading, drain), stop)
-        if served is None:
+        source = ConfigSource(model, settings)
+        config = await unless_stopped(unless_stopped(on_thread("load", source.read), drain), stop)
+        if config is None:
             return
 
         text_threads, body_thread = ThreadPoolExecutor(TEXT_THREADS, "text"), ThreadPoolExecutor(1, "body")
         for threads in (text_threads, body_thread):
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        dispatcher = Dispatcher(Fleet(settings.placement), QueueRules.of(settings))
-        observatory = Observatory(served, settings, dispatcher, trace)
-        if recorder := observatory.journals.recorder:
+        office = Office(settings, source, config, text_threads, trace, status_key)
+        if recorder := office.journals.recorder:
             recording.push_async_callback(recorder.close)
-        coordinator = Coordinator(served, dispatcher, observatory, text_threads)
-        publish_health = await _mount_health(server, observatory)
-        fleet = FleetService(coordinator, settings.placement, publish_health)
+        publish_health = await _mount_health(server, office.observatory)
+        fleet = FleetService(office, publish_health)
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, server)
-        InferenceService(coordinator).mount(server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        InferenceService(office).mount(server)
+        reflected = Reflection(office.callers, [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflected, server)
         await server.start()
-        http = HttpServer(make_app(coordinator, body_thread), stop, STOP_GRACE_S)
+
+        async def apply(config: Config) -> None:
+            office.apply(config)
+            await publish_health()
+
+        http = HttpServer(make_app(office, body_thread), stop, STOP_GRACE_S)
         address = join_address(settings.host, port)
         url = f"http://{join_address(settings.host, sockets[0].getsockname()[1])}"
         async with asyncio.TaskGroup() as group:
             group.create_task(http.serve(sockets))
-            log.info("listening", address=address, url=url, model=served.name, placement=settings.placement)
+            following = group.create_task(source.follow(reload or asyncio.Event(), apply))
+            log.info("listening", address=address, url=url, model=office.journals.model, placement=settings.placement)
+            if not office.callers.need_keys and not all(map(_is_loopback, sockets)):
+                log.warning("anyone who reaches this address is served; give --api-key", host=settings.host)
             listening(address, url)
-            await unless_stopped(_drain(drain, observatory.journals, publish_health, settings.drain_timeout), stop)
+            await unless_stopped(_drain(drain, office.journals, publish_health, settings.drain_timeout), stop)
             stop.set()
-            coordinator.close()
+            following.cancel()
+            office.close()
             fleet.close()
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 async def _mount_health(server: grpc.aio.Server, observatory: Observatory) -> Publish:

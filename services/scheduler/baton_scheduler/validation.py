@@ -12,7 +12,7 @@ from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
 from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedSampling
 from baton_scheduler.chat_validation import ToolUse, check_chat
 from baton_scheduler.checks import Allowance, check_count, check_unicode, within
-from baton_scheduler.errors import ContextExceeded, InvalidRequest, UnknownModel
+from baton_scheduler.errors import ContextExceeded, InvalidRequest
 from baton_scheduler.limits import MAX_CHARS_PER_TOKEN, MAX_LISTED_TOKENS, MAX_STOP_CHARS, MAX_STOPS, MIN_CHAR_LIMIT
 from baton_scheduler.structure.formats import Format, check_format
 from baton_scheduler.structure.grammars import Grammar, write_grammar
@@ -30,6 +30,7 @@ MAX_BIAS = 100
 @dataclass(frozen=True)
 class ServedModel:
     name: str
+    source: str  # the folder, or the name on the hub
     identity: str  # of the weights; empty if the scheduler cannot tell
     vocab_size: int
     max_model_len: int
@@ -63,6 +64,16 @@ class ValidRequest:
     is_chat: bool
 
 
+class OutputLimit(NamedTuple):
+    """A tenant's."""
+
+    tokens: int | None = None
+    cut: bool = False  # a `max_tokens` above this or any other limit is lowered, and not refused
+
+
+NO_OUTPUT_LIMIT = OutputLimit()
+
+
 class _Prompt(NamedTuple):
     field: str
     ids: Sequence[int]
@@ -71,9 +82,10 @@ class _Prompt(NamedTuple):
     dialect: Dialect | None = None
 
 
-def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidRequest:
+def validate(
+    asked: Asked, model: ServedModel, capacity: int | None, limit: OutputLimit = NO_OUTPUT_LIMIT
+) -> ValidRequest:
     """`capacity` is the longest sequence that a worker can hold, if there is one. Tokenises, after the cheap checks."""
-    _check_model(asked.input, model)
     sampling = check_sampling(asked.sampling, asked.logprobs, model.default_sampling, model.vocab_size)
     n = within("n", asked.n, 1, MAX_CHOICES, default=1)
     priority = within("priority", asked.priority, -(2**31), 2**31 - 1, default=0)
@@ -96,7 +108,9 @@ def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidReq
     if len(ids) > model.max_input_tokens:
         raise ContextExceeded(name, f"has {len(ids)} tokens, but --max-input-tokens allows {model.max_input_tokens}")
     prompt_ids = _check_ids(name, ids, model.vocab_size)
-    max_tokens = _check_max_tokens(asked.max_tokens, model, context - len(ids), f"{bound}, which holds {context}")
+    max_tokens = _check_max_tokens(
+        asked.max_tokens, model, limit, context - len(ids), f"{bound}, which holds {context}"
+    )
     form, grammar = _check_structure(answer, prompt, asked, model)
     if asked.input.chat and asked.input.chat.tool_choice == "none":
         sampling = _against_calls(sampling, model)
@@ -106,7 +120,6 @@ def validate(asked: Asked, model: ServedModel, capacity: int | None) -> ValidReq
 
 def tokenize(asked: AskedInput, model: ServedModel) -> Sequence[int]:
     """Also takes inputs that are too long to generate from, so that callers can find out by how much."""
-    _check_model(asked, model)
     return _encode(asked, model).ids
 
 
@@ -138,11 +151,6 @@ def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Samplin
         ),
         logprobs=logprobs,
     )
-
-
-def _check_model(asked: AskedInput, model: ServedModel) -> None:
-    if asked.model and asked.model != model.name:
-        raise UnknownModel(f"model is {asked.model[:100]!r}, but this server has only {model.name!r}")
 
 
 def _encode(asked: AskedInput, model: ServedModel) -> _Prompt:
@@ -194,11 +202,16 @@ def _against_calls(sampling: Sampling, model: ServedModel) -> Sampling:
     return replace(sampling, logit_bias=tuple(biases.items()))
 
 
-def _check_max_tokens(asked: int | None, model: ServedModel, room: int, bound: str) -> int:
+def _check_max_tokens(asked: int | None, model: ServedModel, limit: OutputLimit, room: int, bound: str) -> int:
+    most = min(limit.tokens or room, model.max_output_tokens or room, room)
     if asked is None:
-        return min(model.default_max_tokens, model.max_output_tokens or room, room)
+        return min(model.default_max_tokens, most)
     if asked < 1:
         raise InvalidRequest("max_tokens", f"is {asked}, but must be at least 1")
+    if limit.cut:
+        return min(asked, most)
+    if limit.tokens is not None and asked > limit.tokens:
+        raise InvalidRequest("max_tokens", f"is {asked}, but this tenant's max_output_tokens allows {limit.tokens}")
     if model.max_output_tokens is not None and asked > model.max_output_tokens:
         raise InvalidRequest("max_tokens", f"is {asked}, but --max-output-tokens allows {model.max_output_tokens}")
     if asked > room:

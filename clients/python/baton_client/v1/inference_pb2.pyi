@@ -95,7 +95,7 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     RESPONSE_FORMAT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Unset: the served model."""
+    """Unset: the first of the served models."""
     prompt: _builtins.str
     """Tokenised as it stands: the text of a control token becomes that token."""
     max_tokens: _builtins.int
@@ -758,6 +758,8 @@ class Route(_message.Message):
     HANDOFF_MS_FIELD_NUMBER: _builtins.int
     DECODE_MS_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The worker that computed the prompt."""
     decode_worker: _builtins.str
@@ -779,6 +781,10 @@ class Route(_message.Message):
     """From there to the last token."""
     attempts: _builtins.int
     """How often it was placed: 1, unless it was preempted or a worker failed."""
+    pool: _builtins.str
+    """The pool that its workers belong to."""
+    tenant: _builtins.str
+    """Whose API key it had. `default` where none is needed."""
     def __init__(
         self,
         *,
@@ -794,10 +800,12 @@ class Route(_message.Message):
         handoff_ms: _builtins.float = ...,
         decode_ms: _builtins.float = ...,
         attempts: _builtins.int = ...,
+        pool: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "handoff_ms", b"handoff_ms", "kv_bytes", b"kv_bytes", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "queue_ms", b"queue_ms", "reason", b"reason", "seed", b"seed", "trace_id", b"trace_id", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "handoff_ms", b"handoff_ms", "kv_bytes", b"kv_bytes", "pool", b"pool", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "queue_ms", b"queue_ms", "reason", b"reason", "seed", b"seed", "tenant", b"tenant", "trace_id", b"trace_id", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -813,7 +821,7 @@ class TokenizeRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Unset: the served model."""
+    """Unset: the first of the served models."""
     prompt: _builtins.str
     @_builtins.property
     def chat(self) -> Global___Chat: ...

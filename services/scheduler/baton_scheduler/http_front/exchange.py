@@ -1,7 +1,6 @@
 """One request to generate, from its body to the end of its answer."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,14 +11,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from baton_scheduler import classes
-from baton_scheduler.coordinator import Coordinator, Prepared
 from baton_scheduler.errors import InvalidRequest, RequestError
 from baton_scheduler.http_front.answers import Answer, StreamedAnswer, WholeAnswer
 from baton_scheduler.http_front.body import BodyReader
 from baton_scheduler.http_front.choices import Choice
 from baton_scheduler.http_front.errors import error_response
 from baton_scheduler.http_front.options import Call, Prompt
+from baton_scheduler.intake import SESSION_HEADER, Origin, Prepared
 from baton_scheduler.journal import Journal
+from baton_scheduler.office import Office
 from baton_scheduler.reply import Reply
 
 log = structlog.get_logger()
@@ -30,7 +30,7 @@ class Endpoint:
     """A route that generates. It is plain ASGI, as Starlette's responses notice a client's leaving only in a stream."""
 
     name: classes.Endpoint
-    coordinator: Coordinator
+    office: Office
     bodies: BodyReader
     translate: Callable[[dict[str, Any]], Call]
     kind: type[Choice]
@@ -43,6 +43,7 @@ class Exchange:
     def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
         self._endpoint, self._request, self._send = endpoint, request, send
         self._operation = f"POST {request.scope['path']}"
+        self._origin = Origin(request.scope["caller"], request.headers.get(SESSION_HEADER))
         self._journal = self._open_journal(request.headers)
         self._headers = {
             "x-request-id": request.headers.get("x-request-id") or self._journal.request_id,
@@ -83,27 +84,23 @@ class Exchange:
                 if journals:
                     await asyncio.sleep(0)  # a long list must not stall the streams beside it
                 journals.append(self._further_journal(stack) if journals else self._journal)
-                replies.append(stack.enter_context(endpoint.coordinator.admit(each, journals[-1])))
+                replies.append(stack.enter_context(endpoint.office.intake.admit(each, journals[-1])))
+            if call.stream:
+                await _all_placed(replies)
             self._headers["x-baton-seed"] = str(self._journal.route.seed)
             form = StreamedAnswer if call.stream else WholeAnswer
-            self._answer = answer = form(call, endpoint.kind, endpoint.coordinator.model, journals, self._send)
+            self._answer = answer = form(call, endpoint.kind, prepared[0].model, journals, self._send)
             await answer.open(self._headers)
             await _all_or_none([_relay(call, index, reply, answer) for index, reply in enumerate(replies)])
         return answer
 
     async def _prepare(self, prompts: Sequence[Prompt]) -> list[Prepared]:
-        """Finds what is wrong with any prompt, and whether all may wait, before work begins on one."""
-        coordinator = self._endpoint.coordinator
-        if len(prompts) > (most := coordinator.dispatcher.max_queued):
-            raise InvalidRequest("prompt", f"has {len(prompts)} prompts, but --max-queued-requests allows {most}")
-        self._journal.accept([prompt.asked for prompt in prompts])
-        coordinator.dispatcher.check_queue(time.monotonic(), count=len(prompts))
-        prepared = []
-        for prompt in prompts:
-            with _in_the_callers_terms(prompt):
-                prepared.append(await coordinator.prepare(prompt.asked))
-        coordinator.dispatcher.check_queue(time.monotonic(), count=len(prompts))  # others may have come meanwhile
-        return prepared
+        try:
+            return await self._endpoint.office.intake.prepare(
+                [each.asked for each in prompts], self._origin, self._journal
+            )
+        except InvalidRequest as error:
+            raise (error if error.prompt_index is None else prompts[error.prompt_index].renamed(error)) from None
 
     def _further_journal(self, stack: ExitStack) -> Journal:
         """Each prompt of a list is a request of its own, in the trace of the first and under its label."""
@@ -112,13 +109,22 @@ class Exchange:
         return journal
 
     def _open_journal(self, headers: Mapping[str, str]) -> Journal:
-        return self._endpoint.coordinator.journals.open(self._operation, self._endpoint.name, headers)
+        endpoint, tenant = self._endpoint, self._origin.caller.tenant
+        return endpoint.office.journals.open(self._operation, endpoint.name, tenant.name, headers)
 
     async def _fail(self, error: RequestError) -> None:
         if isinstance(self._answer, StreamedAnswer):
             await self._answer.fail(error)
         else:
             await error_response(error, self._headers)(self._request.scope, self._request.receive, self._send)
+
+
+async def _all_placed(replies: Sequence[Reply]) -> None:
+    """A request that waits may still be refused, and a stream can say so by its status only before it has begun."""
+    if len(replies) == 1:
+        await replies[0].placed()
+    else:
+        await _all_or_none([reply.placed() for reply in replies])
 
 
 async def _relay(call: Call, index: int, reply: Reply, answer: Answer) -> None:

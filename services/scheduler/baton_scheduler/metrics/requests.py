@@ -1,19 +1,31 @@
 """The metrics of requests. No label's value comes from a caller."""
 
+from collections.abc import Collection
 from itertools import product
 from typing import get_args
 
 from baton.core.request import Finish
 from baton_scheduler.account import Account
 from baton_scheduler.classes import DEFAULT_TENANT, Endpoint, Length
+from baton_scheduler.errors import RefusalCause
 from baton_scheduler.metrics import buckets
 from baton_scheduler.metrics.series import Count, Histogram, Labels, Page
 from baton_scheduler.policy.workers import DEFAULT_POOL
+from baton_scheduler.validation import ServedModel
 
-CALLER = ("endpoint", "tenant")
-CLASS = (*CALLER, "pool", "prompt_length", "output_length")
+CALLER = ("model_name", "endpoint", "tenant")
+ROUTED = (*CALLER, "pool")
+CLASS = (*ROUTED, "prompt_length", "output_length")
 
-QUEUE_FULL = "max_num_queued_reqs"  # vLLM's name for it
+REJECTIONS: dict[RefusalCause, str] = {
+    "requests": "max_num_queued_reqs",  # vLLM's name for it
+    "tokens": "max_num_queued_tokens",
+    "wait": "max_queue_wait",
+    "deadline": "deadline",
+    "displaced": "displaced",
+    "rate": "rate_limit",
+    "reading": "max_num_unread_reqs",
+}
 
 # Whose fault each outcome is.
 FAULTS = {
@@ -23,6 +35,8 @@ FAULTS = {
     "body_too_large": "client",
     "body_too_slow": "client",
     "too_much_unread": "client",
+    "rate_limited": "client",
+    "deadline_too_near": "client",
     "overloaded": "overload",
     "no_worker": "server",
     "shutting_down": "server",
@@ -32,26 +46,27 @@ FAULTS = {
 
 
 class RequestMetrics:
-    def __init__(self, page: Page, max_model_len: int) -> None:
-        counter, histogram, lengths = page.counter, page.histogram, buckets.lengths(max_model_len)
+    def __init__(self, page: Page) -> None:
+        counter, histogram = page.counter, page.histogram
         self.successes = counter(
-            "vllm:request_success_total", "Requests that ended without an error.", (*CALLER, "finished_reason")
+            "vllm:request_success_total", "Requests that ended without an error.", (*ROUTED, "finished_reason")
         )
         self.errors = counter(
-            "baton:request_errors_total", "Requests that were refused or failed.", (*CALLER, "reason", "fault")
+            "baton:request_errors_total", "Requests that were refused or failed.", (*ROUTED, "reason", "fault")
         )
         self._rejections = counter(
-            "vllm:admission_rejections_total", "Requests refused for overload.", (*CALLER, "reason")
+            "vllm:admission_rejections_total", "Requests refused for overload.", (*ROUTED, "reason")
         )
         self._cancellations = counter(
-            "baton:request_cancellations_total", "Requests whose client left or timed out.", (*CALLER, "phase")
+            "baton:request_cancellations_total", "Requests whose client left or timed out.", (*ROUTED, "phase")
         )
         self.prompt_tokens = counter("vllm:prompt_tokens_total", "Prompt tokens, cached ones included.", CALLER)
         self.output_tokens = counter("vllm:generation_tokens_total", "Output tokens.", CALLER)
         self._queries = counter("vllm:prefix_cache_queries_total", "Prompt tokens looked up in a cache.", CALLER)
         self._hits = counter("vllm:prefix_cache_hits_total", "Prompt tokens that nobody had to compute.", CALLER)
-        self._prompts = histogram("vllm:request_prompt_tokens", "A finished request's prompt.", CALLER, lengths)
-        self._outputs = histogram("vllm:request_generation_tokens", "A finished request's output.", CALLER, lengths)
+        # The bounds of these two depend on the model.
+        self._prompts = histogram("vllm:request_prompt_tokens", "A finished request's prompt.", CALLER, ())
+        self._outputs = histogram("vllm:request_generation_tokens", "A finished request's output.", CALLER, ())
         self.prepare_times = histogram(
             "baton:request_prepare_seconds", "From arrival to the queue, mostly tokenising.", CALLER, buckets.STEP_S
         )
@@ -70,25 +85,32 @@ class RequestMetrics:
         self._whole = histogram(
             "vllm:e2e_request_latency_seconds", "From arrival to the last token.", CLASS, buckets.REQUEST_S
         )
-        self.start_at_zero(DEFAULT_TENANT, DEFAULT_POOL)
 
-    def start_at_zero(self, tenant: str, pool: str) -> None:
+    def start_at_zero(self, model: ServedModel, tenant: str, pools: Collection[str]) -> None:
         """Prometheus would not see the event that a series appears with."""
-        for caller in product(get_args(Endpoint), [tenant]):
-            for reason in "stop", "length", "abort":
-                self.successes.of(*caller, reason)
-            for outcome, fault in FAULTS.items():
-                self.errors.of(*caller, outcome, fault)
-            for phase in "queue", "prefill", "decode":
-                self._cancellations.of(*caller, phase)
-            self._rejections.of(*caller, QUEUE_FULL)
+        lengths = buckets.lengths(model.max_model_len)
+        for caller in product([model.name], get_args(Endpoint), [tenant]):
             for counter in self.prompt_tokens, self.output_tokens, self._queries, self._hits:
                 counter.of(*caller)
-            for histogram in self._prompts, self._outputs, self.prepare_times:
-                histogram.of(*caller)
-            for histogram in self._queue, self._first_token, self._gaps, self._mean_gaps, self._whole:
-                for lengths in product(get_args(Length), repeat=2):
-                    histogram.of(*caller, pool, *lengths)
+            for histogram in self._prompts, self._outputs:
+                histogram.series.setdefault(caller, Histogram(lengths))
+            self.prepare_times.of(*caller)
+            for pool in pools:
+                self._start_endings(*caller, pool)
+            if tenant == DEFAULT_TENANT:  # these are 4,000 lines, which is too much for each tenant and pool
+                for histogram in self._queue, self._first_token, self._gaps, self._mean_gaps, self._whole:
+                    for classes in product(get_args(Length), repeat=2):
+                        histogram.of(*caller, DEFAULT_POOL, *classes)
+
+    def _start_endings(self, *routed: str) -> None:
+        for reason in "stop", "length", "abort":
+            self.successes.of(*routed, reason)
+        for outcome, fault in FAULTS.items():
+            self.errors.of(*routed, outcome, fault)
+        for phase in "queue", "prefill", "decode":
+            self._cancellations.of(*routed, phase)
+        for reason in REJECTIONS.values():
+            self._rejections.of(*routed, reason)
 
     def queued(self, account: Account) -> None:
         assert account.queued_s is not None
@@ -110,24 +132,25 @@ class RequestMetrics:
         return self.output_tokens.of(*_caller(account)), self._gaps.of(*_class(account))
 
     def ended(self, account: Account) -> None:
-        caller = _caller(account)
+        routed = _routed(account)
         if account.outcome == "ok":
             self._finished(account)
         elif account.outcome == "cancelled":
             phase = "decode" if account.usage.output_tokens else "prefill" if account.route.attempts else "queue"
-            self._cancellations.of(*caller, phase).value += 1
-            self.successes.of(*caller, "abort").value += 1
+            self._cancellations.of(*routed, phase).value += 1
+            self.successes.of(*routed, "abort").value += 1
         else:
-            self.errors.of(*caller, account.outcome, FAULTS.get(account.outcome, "server")).value += 1
-            if account.outcome == "overloaded":
-                self._rejections.of(*caller, QUEUE_FULL).value += 1
+            self.errors.of(*routed, account.outcome, FAULTS.get(account.outcome, "server")).value += 1
+            if account.refusal:
+                self._rejections.of(*routed, REJECTIONS[account.refusal]).value += 1
 
     def _finished(self, account: Account) -> None:
         assert account.request
         assert account.first_token_s is not None
         assert account.last_token_s is not None
         caller, usage = _caller(account), account.usage
-        self.successes.of(*caller, "length" if Finish.LENGTH in account.finishes.values() else "stop").value += 1
+        reason = "length" if Finish.LENGTH in account.finishes.values() else "stop"
+        self.successes.of(*_routed(account), reason).value += 1
         self._prompts.of(*caller).observe(usage.prompt_tokens)
         self._outputs.of(*caller).observe(usage.output_tokens)
         self._whole.of(*_class(account)).observe(account.last_token_s - account.arrived_s)
@@ -136,8 +159,12 @@ class RequestMetrics:
 
 
 def _caller(account: Account) -> Labels:
-    return account.endpoint, account.tenant
+    return account.model, account.endpoint, account.route.tenant
+
+
+def _routed(account: Account) -> Labels:
+    return *_caller(account), account.route.pool
 
 
 def _class(account: Account) -> Labels:
-    return *_caller(account), account.pool, *account.lengths
+    return *_routed(account), *account.lengths

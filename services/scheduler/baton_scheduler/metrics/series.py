@@ -79,7 +79,7 @@ def total(family: Family[Count]) -> int:
 
 
 class Page:
-    """Every metric that is declared here has the `common` labels, and its own."""
+    """Every metric that is declared here has the `common` labels and its own, which take precedence."""
 
     def __init__(self, **common: str) -> None:
         self._common = common

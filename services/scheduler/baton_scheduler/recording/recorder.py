@@ -6,7 +6,7 @@ import queue
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ MAX_UNREAD = 256  # of those, the calls that are still to be tokenised, whose si
 FLUSH_TIMEOUT_S = 2
 
 _OUTCOMES = {"ok": "ok", "cancelled": "cancelled"} | dict.fromkeys(
-    ("overloaded", "no_worker", "shutting_down"), "rejected"
+    ("overloaded", "rate_limited", "deadline_too_near", "no_worker", "shutting_down"), "rejected"
 )
 
 
@@ -40,8 +40,8 @@ class _Ended(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, file: TraceFile, model: ServedModel, page: Page) -> None:
-        self._file, self._model = file, model
+    def __init__(self, file: TraceFile, model_named: Callable[[str], ServedModel], page: Page) -> None:
+        self._file, self._model_named = file, model_named
         # Never stored. Without it, whoever has the file could test a guess at a prompt against its ids.
         self._secret = secrets.token_bytes(32)
         self._epoch_s = time.time() - time.monotonic()
@@ -86,7 +86,7 @@ class Recorder:
             yield ended.account.request
         for asked in ended.unread:
             try:
-                yield validate(asked, self._model, None)
+                yield validate(asked, self._model_named(ended.account.model), None)
             except RequestError:
                 continue
 
@@ -94,7 +94,9 @@ class Recorder:
         account = ended.account
         assert account.ended_s is not None
         outcome = _OUTCOMES.get(account.outcome, "failed")
-        names = block_hashes(request.prompt_ids, BLOCK_TOKENS, account.tenant.encode())
+        names = block_hashes(
+            request.prompt_ids, BLOCK_TOKENS, f"{account.route.tenant} {account.model}".encode(errors="replace")
+        )
         return {
             "arrival_ms": self._unix_ms(account.arrived_s),
             "prompt_tokens": len(request.prompt_ids),
@@ -102,7 +104,11 @@ class Recorder:
             "output_tokens": account.usage.output_tokens,
             "n": request.n,
             "priority": request.priority,
-            "outcome": "failed" if outcome == "rejected" and account.queued_s is not None else outcome,
+            "outcome": "failed" if outcome == "rejected" and account.route.attempts else outcome,
+            "model": account.model,
+            "tenant": account.route.tenant,
+            "pool": account.route.pool,
+            "placement": account.placement,
             "duration_ms": round((account.ended_s - account.arrived_s) * 1000, 1),
             "block_tokens": BLOCK_TOKENS,
             "block_ids": [blake2b(name, key=self._secret, digest_size=8).hexdigest() for name in names],

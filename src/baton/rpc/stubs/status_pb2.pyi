@@ -81,7 +81,12 @@ class GetStatusResponse(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     REQUESTS_PREPARED_FIELD_NUMBER: _builtins.int
     PREPARE_SECONDS_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
+    CONFIG_ERROR_FIELD_NUMBER: _builtins.int
+    CONFIG_RELOADS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
+    """That of --model. `pools` has all."""
     placement: _builtins.str
     serving: _builtins.bool
     """Whether a request could be served now."""
@@ -104,6 +109,10 @@ class GetStatusResponse(_message.Message):
     requests_prepared: _builtins.int
     """Requests that were validated and tokenised, and how long that took in all."""
     prepare_seconds: _builtins.float
+    config_error: _builtins.str
+    """Why --config, as it now stands, is not in force. Empty if it is."""
+    config_reloads: _builtins.int
+    """How often it was read again and put in force."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -114,6 +123,10 @@ class GetStatusResponse(_message.Message):
     def link_counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many links there are in each state."""
 
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolStatus]: ...
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedCompositeFieldContainer[Global___TenantStatus]: ...
     def __init__(
         self,
         *,
@@ -136,14 +149,79 @@ class GetStatusResponse(_message.Message):
         preemptions: _builtins.int = ...,
         requests_prepared: _builtins.int = ...,
         prepare_seconds: _builtins.float = ...,
+        pools: _abc.Iterable[Global___PoolStatus] | None = ...,
+        tenants: _abc.Iterable[Global___TenantStatus] | None = ...,
+        config_error: _builtins.str = ...,
+        config_reloads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "errors", b"errors", "link_counts", b"link_counts", "links", b"links", "max_queued_requests", b"max_queued_requests", "model", b"model", "output_tokens", b"output_tokens", "placement", b"placement", "preemptions", b"preemptions", "prepare_seconds", b"prepare_seconds", "prompt_tokens", b"prompt_tokens", "queued", b"queued", "requests_ended", b"requests_ended", "requests_prepared", b"requests_prepared", "revision", b"revision", "serving", b"serving", "uptime_s", b"uptime_s", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_error", b"config_error", "config_reloads", b"config_reloads", "draining", b"draining", "errors", b"errors", "link_counts", b"link_counts", "links", b"links", "max_queued_requests", b"max_queued_requests", "model", b"model", "output_tokens", b"output_tokens", "placement", b"placement", "pools", b"pools", "preemptions", b"preemptions", "prepare_seconds", b"prepare_seconds", "prompt_tokens", b"prompt_tokens", "queued", b"queued", "requests_ended", b"requests_ended", "requests_prepared", b"requests_prepared", "revision", b"revision", "serving", b"serving", "tenants", b"tenants", "uptime_s", b"uptime_s", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class PoolStatus(_message.Message):
+    """Workers of one model that have a queue of their own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    name: _builtins.str
+    revision: _builtins.str
+    state: _builtins.str
+    """`serving`, `waiting` for workers, or `removed` from --config."""
+    queued: _builtins.int
+    workers: _builtins.int
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        name: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        state: _builtins.str = ...,
+        queued: _builtins.int = ...,
+        workers: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "name", b"name", "queued", b"queued", "revision", b"revision", "state", b"state", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolStatus: _TypeAlias = PoolStatus  # noqa: Y015
+
+@_typing.final
+class TenantStatus(_message.Message):
+    """One tenant in the status."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    queued: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        queued: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "queued", b"queued"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TenantStatus: _TypeAlias = TenantStatus  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
@@ -196,11 +274,13 @@ class WorkerStatus(_message.Message):
     BANDWIDTH_USE_FIELD_NUMBER: _builtins.int
     POWER_WATTS_FIELD_NUMBER: _builtins.int
     GPU_UUID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """`prefill` or `decode`."""
     state: _builtins.str
-    """`ready` when it takes work; otherwise `checking`, `unpaired` or `draining`."""
+    """`ready` when it takes work; otherwise `checking`, `unpaired`, `draining`, or `unused` in a removed pool."""
     pid: _builtins.int
     running: _builtins.int
     kv_blocks_total: _builtins.int
@@ -224,6 +304,8 @@ class WorkerStatus(_message.Message):
     bandwidth_use: _builtins.float
     power_watts: _builtins.float
     gpu_uuid: _builtins.str
+    model: _builtins.str
+    pool: _builtins.str
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of its libraries and driver."""
@@ -260,10 +342,12 @@ class WorkerStatus(_message.Message):
         bandwidth_use: _builtins.float | None = ...,
         power_watts: _builtins.float | None = ...,
         gpu_uuid: _builtins.str = ...,
+        model: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "compute_use", b"compute_use", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "power_watts", b"power_watts", "step_cost", b"step_cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "block_size", b"block_size", "compute_use", b"compute_use", "device", b"device", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "hardware", b"hardware", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "peak_memory_bytes", b"peak_memory_bytes", "pid", b"pid", "power_watts", b"power_watts", "role", b"role", "running", b"running", "state", b"state", "step_cost", b"step_cost", "transport", b"transport", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use", "_compute_use", b"_compute_use", "_memory_total_bytes", b"_memory_total_bytes", "_memory_used_bytes", b"_memory_used_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_power_watts", b"_power_watts", "bandwidth_use", b"bandwidth_use", "block_size", b"block_size", "compute_use", b"compute_use", "device", b"device", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "hardware", b"hardware", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_blocks_total", b"kv_blocks_total", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "model", b"model", "peak_memory_bytes", b"peak_memory_bytes", "pid", b"pid", "pool", b"pool", "power_watts", b"power_watts", "role", b"role", "running", b"running", "state", b"state", "step_cost", b"step_cost", "transport", b"transport", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bandwidth_use: _TypeAlias = _typing.Literal["bandwidth_use"]  # noqa: Y015
     _WhichOneofArgType__bandwidth_use: _TypeAlias = _typing.Literal["_bandwidth_use", b"_bandwidth_use"]  # noqa: Y015

@@ -1,0 +1,1 @@
+"""The `--config` file. docs/tenants.md has the format."""

@@ -1,0 +1,201 @@
+"""From what a front was asked to a request that is ready for the queue of its pool. All of it raises RequestError."""
+
+import asyncio
+import itertools
+import json
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager
+from typing import NamedTuple, TypeVar
+
+from baton.core.hashing import block_hashes
+from baton.core.request import Attempt, Rank, Record
+from baton_scheduler.asked import Asked, AskedInput
+from baton_scheduler.callers import Caller
+from baton_scheduler.catalog import Catalog, Offer, Pool
+from baton_scheduler.errors import InvalidRequest, NoWorker, Overloaded, ShuttingDown
+from baton_scheduler.journal import Journal
+from baton_scheduler.policy.routing import Traits, choose_pool, pools_open_to
+from baton_scheduler.policy.workers import DEFAULT_POOL
+from baton_scheduler.reply import Reply
+from baton_scheduler.structure.trials import Trials
+from baton_scheduler.validation import ServedModel, ValidRequest, tokenize, validate
+
+MAX_PREPARING = 8192  # requests that wait to be tokenised, or for their grammar's trial
+
+SESSION_HEADER = "x-session-id"
+
+T = TypeVar("T")
+
+
+class Origin(NamedTuple):
+    """What a call says besides its request."""
+
+    caller: Caller
+    session: str | None
+    deadline_s: float | None = None  # on the monotonic clock
+
+
+class Prepared(NamedTuple):
+    """A valid request that is not yet in the queue."""
+
+    request: ValidRequest
+    origin: Origin
+    pool: Pool
+    model: ServedModel  # which a reload may replace in the pool
+    arrival: int
+    block_size: int
+    block_hashes: list[bytes]
+
+
+class _Room(NamedTuple):
+    """What a thread needs to know of a pool that has workers."""
+
+    capacity: int
+    block_size: int
+
+
+class Intake:
+    def __init__(self, catalog: Catalog, text_threads: Executor) -> None:
+        self.catalog = catalog
+        self._text_threads = text_threads
+        self._trials: dict[int, Trials] = {}  # by the size of the vocabulary, which is all that they know of a model
+        self._arrivals = itertools.count()
+        self._preparing = 0
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        for trials in self._trials.values():
+            trials.close()
+
+    async def tokenize(self, asked: AskedInput) -> list[int]:
+        model = self.catalog.offer(asked.model).model
+        return await self._off_loop(self._text_threads, lambda: list(tokenize(asked, model)))
+
+    async def prepare(self, call: Sequence[Asked], origin: Origin, journal: Journal) -> list[Prepared]:
+        """Finds what is wrong with any prompt of a call, and whether all may wait, before work begins on one.
+
+        An InvalidRequest says in `prompt_index` which prompt it is about.
+        """
+        offer = self.catalog.offer(call[0].input.model)
+        journal.account.model = offer.model.name
+        if len(call) > (most := offer.pools[DEFAULT_POOL].dispatcher.max_queued):
+            raise InvalidRequest("prompt", f"has {len(call)} prompts, but --max-queued-requests allows {most}")
+        journal.accept(call)
+        _refuse_early(offer, call, origin, journal)
+        prepared = []
+        for index, asked in enumerate(call):
+            try:
+                prepared.append(await self._prepare(asked, offer, origin))
+            except InvalidRequest as error:
+                error.prompt_index = index
+                raise
+        if len(call) > 1:  # others may have come meanwhile
+            origin.caller.tenant.check(time.monotonic(), len(call))
+            for pool, count in Counter(each.pool for each in prepared).items():
+                _check_queue(pool, call[0], origin, count)
+        return prepared
+
+    def admit(self, prepared: Prepared, journal: Journal) -> AbstractContextManager[Reply]:
+        """Queues a request, or refuses it on entry. Leaving the block stops whatever work is left."""
+        request, origin, pool, model, arrival, block_size, hashes = prepared
+        journal.validated(request, *pool.name)
+        if self._closed:
+            raise ShuttingDown("the scheduler is shutting down")
+        if len(self.catalog.pools) > 1 and not pool.dispatcher.usable:
+            raise NoWorker(f"in the pool {pool.name.pool} of {model.name}, {pool.dispatcher.fleet.why_no_worker()}")
+        record = Record(
+            attempt=Attempt(journal.request_id, 0),
+            rank=Rank(request.priority, arrival),
+            prompt_ids=request.prompt_ids,
+            sampling=request.sampling,
+            max_tokens=request.max_tokens,
+            stop_token_ids=request.stop_token_ids,
+            choices=tuple(range(request.n)),
+            cache_salt=origin.caller.cache_salt,
+            block_hashes=tuple(hashes),
+            grammar=request.grammar.text if request.grammar else "",
+        )
+        return pool.coordinator.admit(record, block_size, model, journal, origin.caller.tenant, origin.deadline_s)
+
+    async def _prepare(self, asked: Asked, offer: Offer, origin: Origin) -> Prepared:
+        arrival = next(self._arrivals)
+        rooms = {
+            name: _Room(largest.capacity, largest.link.block_size)
+            for name, pool in offer.pools.items()
+            if (largest := pool.dispatcher.largest)
+        }
+        prepared = await self._off_loop(self._text_threads, lambda: _read(asked, origin, offer, rooms, arrival))
+        if (grammar := prepared.request.grammar) and not self._closed:
+            size = prepared.model.vocab_size
+            trials = self._trials.get(size) or self._trials.setdefault(size, Trials(size))
+            if not trials.has_passed(grammar):
+                await self._off_loop(trials.threads, lambda: trials.check(grammar))
+        return prepared
+
+    async def _off_loop(self, threads: Executor, work: Callable[[], T]) -> T:
+        if self._preparing >= MAX_PREPARING:
+            raise Overloaded(f"{self._preparing} requests are waiting to be read; try again later")
+        self._preparing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            self._preparing -= 1
+
+
+def _refuse_early(offer: Offer, call: Sequence[Asked], origin: Origin, journal: Journal) -> None:
+    """Before anything is tokenised, if no pool that the call could go to would take it."""
+    tenant = origin.caller.tenant
+    tenant.check(time.monotonic(), len(call))
+    pools = [offer.pools[name] for name in pools_open_to(offer.rules, tenant.name)]
+    staffed = [pool for pool in pools if pool.dispatcher.usable]
+    for tried, pool in enumerate(staffed, 1):
+        try:
+            _check_queue(pool, call[0], origin, len(call) if len(staffed) == 1 else 1)
+        except Overloaded:
+            if tried == len(staffed):
+                journal.route.pool = pool.name.pool
+                raise
+        else:
+            return
+
+
+def _check_queue(pool: Pool, asked: Asked, origin: Origin, count: int) -> None:
+    tenant, priority = origin.caller.tenant, asked.priority or 0
+    now_s = time.monotonic()
+    pool.dispatcher.check_queue(now_s, tenant=tenant, priority=priority, deadline_s=origin.deadline_s, count=count)
+
+
+def _read(asked: Asked, origin: Origin, offer: Offer, rooms: Mapping[str, _Room], arrival: int) -> Prepared:
+    """Validates, chooses the pool and hashes. Runs on a thread."""
+    caller, model, name = origin.caller, offer.model, DEFAULT_POOL
+    largest = max((room.capacity for room in rooms.values()), default=None)
+    request = validate(asked, model, largest, caller.output_limit)
+    if offer.rules:
+        conversation = _conversation(asked, request, origin)
+        traits = Traits(caller.tenant.name, len(request.prompt_ids), request.max_tokens, conversation)
+        name = choose_pool(offer.rules, traits, rooms)
+    pool, room = offer.pools[name], rooms.get(name)
+    if room is None:
+        return Prepared(request, origin, pool, pool.model, arrival, 0, [])
+    # Another revision may have another tokenizer, chat template or defaults.
+    if pool.model is not model or len(request.prompt_ids) + request.max_tokens > room.capacity:
+        model = pool.model
+        request = validate(asked, model, room.capacity, caller.output_limit)
+    hashes = block_hashes(request.prompt_ids, room.block_size, caller.cache_salt)
+    return Prepared(request, origin, pool, model, arrival, room.block_size, hashes)
+
+
+def _conversation(asked: Asked, request: ValidRequest, origin: Origin) -> bytes:
+    """A chat is known by its opening. A prompt's beginning would not do: all callers may share it."""
+    if origin.session:
+        return origin.session.encode(errors="replace")
+    if asked.input.chat is None:
+        return array("I", request.prompt_ids).tobytes()
+    opening = itertools.takewhile(lambda message: message.role != "assistant", asked.input.chat.messages)
+    greeted = next((message.content for message in asked.input.chat.messages if message.role == "user"), "")
+    return json.dumps([[message.content for message in opening], greeted]).encode()
