@@ -22,13 +22,21 @@ class Nvml:
     def __init__(self, count=8, used=None, island=8):
         """Peer access ends at every `island` GPUs."""
         self.count, self.used, self.island = count, used or {}, island
+        self.lost = self.sliced = self.old = ()
         self.nvmlInit = self.nvmlShutdown = lambda: None
 
     def nvmlDeviceGetCount(self):
         return self.count
 
     def nvmlDeviceGetHandleByIndex(self, number):
+        if number in self.lost:
+            raise self.NVMLError("GPU is lost")
         return number
+
+    def nvmlDeviceGetMigMode(self, number):
+        if number in self.old:
+            raise self.NVMLError("Not Supported")
+        return [int(number in self.sliced), 1]
 
     def nvmlDeviceGetUUID(self, number):
         return f"GPU-{number}abc-def"
@@ -36,8 +44,8 @@ class Nvml:
     def nvmlDeviceGetName(self, _):
         return "Made-up 80GB"
 
-    def nvmlDeviceGetCudaComputeCapability(self, _):
-        return 9, 0
+    def nvmlDeviceGetCudaComputeCapability(self, number):
+        return (7, 5) if number in self.old else (9, 0)
 
     def nvmlDeviceGetMemoryInfo(self, number):
         return SimpleNamespace(total=80 * GIB, used=self.used.get(number, GIB // 2))

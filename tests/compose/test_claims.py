@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from structlog.testing import capture_logs
@@ -19,9 +20,9 @@ from tests.support.programs import ROOT
 @pytest.fixture
 def nvml(monkeypatch):
     monkeypatch.setattr(gpus, "pynvml", nvml := Nvml())
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("CUDA_DEVICE_ORDER", "FASTEST_FIRST")
-    return nvml
+    with mock.patch.dict(os.environ):  # a claim changes it
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        yield nvml
 
 
 @pytest.fixture
@@ -91,11 +92,18 @@ def test_a_gpu_that_another_program_fills_is_not_free(start, nvml):
         start("decode", allowed="0")
 
 
-def test_devices_are_numbered_as_cuda_numbers_them(start, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-2abc,-1,3")
+def test_devices_are_numbered_as_cuda_numbers_them(start):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "5,GPU-2abc,-1,3"
     assert start("decode", allowed="2") == ["cuda:1"]
-    assert gpus.numbers(gpus.visible_gpus()) == "5, 2"
-    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-5abc-def,GPU-2abc-def"
+
+
+def test_gpus_that_are_lost_sliced_or_too_old_leave_the_others_in_use(start, nvml):
+    nvml.count, nvml.lost, nvml.sliced, nvml.old = 5, [0], [1], [2]
+    assert start("prefill", "decode") == ["cuda:1", "cuda:2"]
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-2abc-def,GPU-3abc-def,GPU-4abc-def"
+    with pytest.raises(StartError, match=r"No GPU is free: GPU 2 is too old .*, GPU 3 has a decode worker"):
+        start("decode", "decode", "decode")
 
 
 def test_a_named_device_is_claimed_or_refused(start):

@@ -111,7 +111,7 @@ def test_namespaces_are_read_from_proc(tmp_path, own, first, private):
 
 
 def test_this_machine_is_surveyed(tiny_model, capsys, monkeypatch):
-    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     run_doctor(ModelSettings(str(tiny_model)), EngineSettings(device="cpu"), "nixl", None)
     report = capsys.readouterr().out
     assert "ok    NIXL           nixl_cu" in report

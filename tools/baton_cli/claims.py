@@ -16,7 +16,16 @@ import structlog
 
 from baton.errors import StartError
 from baton.settings import EngineSettings, WorkerSettings
-from baton_cli.gpus import GIB, Gpu, NoDriverError, allowed_among, numbers, visible_gpus
+from baton_cli.gpus import (
+    GIB,
+    Gpu,
+    NoDriverError,
+    allowed_among,
+    named_by_device,
+    number_for_cuda,
+    numbers,
+    visible_gpus,
+)
 
 log = structlog.get_logger()
 
@@ -32,9 +41,9 @@ def claimed_gpu(role: str, engine: EngineSettings, settings: WorkerSettings) -> 
     if settings.gpu_lock_dir is None or not (visible := _gpus_for(engine.device)):
         yield engine
         return
-    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    number_for_cuda(visible)
     allowed = allowed_among(visible, settings.allowed_gpus)
-    wanted = [gpu for gpu in allowed if engine.device in ("auto", "cuda", f"cuda:{visible.index(gpu)}")]
+    wanted = [gpu for gpu in named_by_device(visible, engine.device) if gpu in allowed]
     if not wanted:
         raise StartError(f"--device is {engine.device!r}, but the GPUs to claim are {numbers(allowed)}; use auto.")
     # A pool of a given size does not fill a share of the GPU, and is checked when the model is loaded.
@@ -58,7 +67,10 @@ class Claims:
         with self._turn() as latest:
             holders = self._holders(gpus)
             if not (free := self._free(gpus, holders)):
-                raise StartError(_none_is_free(gpus, holders))
+                reasons = ", ".join(self._obstacle(gpu, holders) for gpu in gpus)
+                raise StartError(
+                    f"No GPU is free: {reasons}; start fewer workers, free a GPU, or widen --allowed-gpus."
+                )
             lock = self._open(f"{free[0].uuid}.lock")
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _rewrite(lock, role)
@@ -76,7 +88,17 @@ class Claims:
             log.warning(f"GPUs are left idle; to use them all, run: {command}", idle_gpus=numbers(idle))
 
     def _free(self, gpus: Sequence[Gpu], holders: dict[Gpu, str]) -> list[Gpu]:
-        return [gpu for gpu in gpus if gpu not in holders and gpu.has_room(self._utilization)]
+        return [gpu for gpu in gpus if not self._obstacle(gpu, holders)]
+
+    def _obstacle(self, gpu: Gpu, holders: dict[Gpu, str]) -> str:
+        """Why it is not free. Empty if it is."""
+        if gpu in holders:
+            return f"GPU {gpu.number} has a {holders[gpu]} worker"
+        if gpu.is_too_old:  # such as the one for the display
+            return f"GPU {gpu.number} is too old ({gpu.name})"
+        if not gpu.has_room(self._utilization):
+            return f"another program holds {gpu.used_bytes / GIB:.0f} GiB of GPU {gpu.number}"
+        return ""
 
     def _holders(self, gpus: Sequence[Gpu]) -> dict[Gpu, str]:
         holders = {}
@@ -123,16 +145,6 @@ def _rewrite(file: TextIO, text: str) -> None:
     file.truncate(0)
     file.write(text)
     file.flush()
-
-
-def _none_is_free(gpus: Sequence[Gpu], holders: dict[Gpu, str]) -> str:
-    reasons = [
-        f"GPU {gpu.number} has a {holders[gpu]} worker"
-        if gpu in holders
-        else f"another program holds {gpu.used_bytes / GIB:.0f} GiB of GPU {gpu.number}"
-        for gpu in gpus
-    ]
-    return f"No GPU is free: {', '.join(reasons)}; start fewer workers, free a GPU, or widen --allowed-gpus."
 
 
 def _command_for(roles: list[str], idle: int) -> str:

@@ -3,15 +3,19 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pynvml
+import structlog
 
 from baton.errors import StartError
 
+log = structlog.get_logger()
+
 GIB = 2**30
+OLDEST_CAPABILITY = (8, 0)
 IDLE_BYTES = GIB  # what a display or the driver may hold on a GPU that nobody computes on
 
 
@@ -27,6 +31,10 @@ class Gpu:
     capability: tuple[int, int]
     total_bytes: int
     used_bytes: int
+
+    @property
+    def is_too_old(self) -> bool:
+        return self.capability < OLDEST_CAPABILITY
 
     def has_room(self, utilization: float) -> bool:
         """Whether other programs leave the share that a worker fills."""
@@ -46,9 +54,9 @@ def driver() -> Iterator[Any]:
 
 
 def visible_gpus() -> list[Gpu]:
-    """In the order of `cuda:N`, if CUDA_DEVICE_ORDER is PCI_BUS_ID."""
+    """Those that CUDA_VISIBLE_DEVICES names, in its order, less any that does not answer or is cut into MIG slices."""
     with driver() as nvml:
-        gpus = [_describe(nvml, number) for number in range(nvml.nvmlDeviceGetCount())]
+        gpus = [gpu for number in range(nvml.nvmlDeviceGetCount()) if (gpu := _describe(nvml, number))]
     if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
     visible = []
@@ -58,6 +66,20 @@ def visible_gpus() -> list[Gpu]:
             break  # as CUDA does
         visible += found
     return visible
+
+
+def number_for_cuda(gpus: Sequence[Gpu]) -> None:
+    """Makes `gpus[N]` the device `cuda:N`, if CUDA has not started.
+
+    By itself CUDA puts the fastest GPU first and leaves out any that it cannot use, so its numbers are not NVML's.
+    """
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+
+
+def named_by_device(gpus: Sequence[Gpu], device: str) -> list[Gpu]:
+    """Those of the visible GPUs that `--device` leaves to choose from."""
+    return [gpu for index, gpu in enumerate(gpus) if device in ("auto", "cuda", f"cuda:{index}")]
 
 
 def allowed_among(gpus: Sequence[Gpu], allow_list: str | None) -> list[Gpu]:
@@ -88,14 +110,28 @@ def _named(gpus: Sequence[Gpu], name: str) -> list[Gpu]:
     return [gpu for gpu in gpus if name == str(gpu.number) or (name.startswith("GPU-") and gpu.uuid.startswith(name))]
 
 
-def _describe(nvml: Any, number: int) -> Gpu:
-    handle = nvml.nvmlDeviceGetHandleByIndex(number)
-    memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-    return Gpu(
-        number=number,
-        uuid=nvml.nvmlDeviceGetUUID(handle),
-        name=nvml.nvmlDeviceGetName(handle),
-        capability=tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)),
-        total_bytes=memory.total,
-        used_bytes=memory.used,
-    )
+def _describe(nvml: Any, number: int) -> Gpu | None:
+    """One GPU that has failed must not take the host's others out of use."""
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(number)
+        if _is_sliced(nvml, handle):
+            return None
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        return Gpu(
+            number=number,
+            uuid=nvml.nvmlDeviceGetUUID(handle),
+            name=nvml.nvmlDeviceGetName(handle),
+            capability=tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)),
+            total_bytes=memory.total,
+            used_bytes=memory.used,
+        )
+    except nvml.NVMLError as error:
+        log.warning("a GPU is left out, as it does not answer", gpu=number, reason=str(error))
+        return None
+
+
+def _is_sliced(nvml: Any, handle: Any) -> bool:
+    with suppress(nvml.NVMLError):  # most kinds of GPU have no MIG
+        current, _pending = nvml.nvmlDeviceGetMigMode(handle)
+        return bool(current)
+    return False

@@ -10,7 +10,6 @@ from baton.transfer.host_limits import ENOUGH_SHARED_BYTES
 from baton_cli.doctor.facts import Failure, Machine, Model
 from baton_cli.gpus import GIB, numbers
 
-OLDEST_CAPABILITY = (8, 0)
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 CPU_WORKERS = 2  # a prefill and a decode worker, each with its own copy of the weights
 
@@ -74,7 +73,7 @@ def _gpus(machine: Machine, engine: EngineSettings) -> Finding:
             f"No GPU is visible for --device {engine.device}.",
             "Check --device and CUDA_VISIBLE_DEVICES, and start a container with --gpus all.",
         )
-    if old := [gpu for gpu in gpus if gpu.capability < OLDEST_CAPABILITY]:
+    if old := [gpu for gpu in gpus if gpu.is_too_old]:
         return Finding(
             "FAIL",
             f"GPU {numbers(old)}: compute capability is under 8.0.",

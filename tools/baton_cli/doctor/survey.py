@@ -20,7 +20,7 @@ from baton.models.weights import weight_bytes
 from baton.settings import EngineSettings, ModelSettings
 from baton.transfer.nixl_agent import Agent
 from baton_cli.doctor.facts import Driver, Failure, Machine, Model
-from baton_cli.gpus import Gpu, NoDriverError, allowed_among, driver, visible_gpus
+from baton_cli.gpus import Gpu, NoDriverError, allowed_among, driver, named_by_device, number_for_cuda, visible_gpus
 
 # Linux gives the host's own namespaces these fixed numbers.
 HOST_NAMESPACES = {"pid": "pid:[4026531836]", "ipc": "ipc:[4026531839]"}
@@ -28,14 +28,14 @@ PEER_READS = 0  # pynvml's NVML_P2P_CAPS_INDEX_READ is a tuple, which its own fu
 
 
 def survey(model: ModelSettings, engine: EngineSettings, kv_transport: str, allowed_gpus: str | None) -> Machine:
-    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as `visible_gpus` lists them
     found: Driver | Failure
     try:
         found, visible = _driver(), visible_gpus()
     except NoDriverError as error:
         found, visible = Failure(str(error)), []
+    number_for_cuda(visible)
     allowed = allowed_among(visible, allowed_gpus) if visible else []
-    gpus = [gpu for gpu in allowed if engine.device in ("auto", "cuda", f"cuda:{visible.index(gpu)}")]
+    gpus = [gpu for gpu in named_by_device(visible, engine.device) if gpu in allowed]
     cuda_starts = engine.device != "cpu" and torch.cuda.is_available()
     emptiest = min(gpus, key=lambda gpu: gpu.used_bytes) if gpus and cuda_starts else None
     lockable, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
