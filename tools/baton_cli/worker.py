@@ -86,6 +86,7 @@ async def serve(
         gc.freeze()
         progress(f"joining the scheduler at {settings.scheduler_address}")
         hello = introduce(role, settings.worker_id, runner, weights, settings, listener.port)
+        hello.model = model.model
         await work(runner, hello, settings, listener, drain)
 
     await unless_stopped(load_and_work(), stop)
@@ -174,7 +175,7 @@ async def work(
                     probe=Probe(runner.pool),
                     tasks=tasks,
                 )
-                vitals = Vitals(gauge, TYPICAL_GPU if runner.pool.is_cuda else TYPICAL_CPU, worker.outbox)
+                vitals = Vitals(gauge, TYPICAL_GPU if runner.pool.is_cuda else TYPICAL_CPU, worker.outbox, engine.post)
                 services = Services(worker, grammars, vitals, listener.health)
                 add_PrefillServiceServicer_to_server(services.prefill, listener.services)  # type: ignore[arg-type]
                 tasks.create_task(vitals.keep_reporting())

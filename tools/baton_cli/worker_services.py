@@ -55,13 +55,20 @@ class Services:
             (self.prefill if attempt in self.prefill else self.decode).cancel(attempt, tuple(order.cancel.choices))
         elif order.HasField("check_link"):
             self.decode.check_link(order.check_link)
+        elif order.HasField("tune"):
+            self._tune(order.tune)
         elif order.HasField("no_more_work"):
             self.expects_work = False
 
     def detached(self) -> None:
         self.prefill.drop_all()
         self.decode.drop_all()
+        self._tune(fleet_pb2.Tune())
         self._set_in_fleet(False)
+
+    def _tune(self, tune: fleet_pb2.Tune) -> None:
+        step_target_s, prompt_tokens = tune.step_target_s or None, tune.prompt_tokens or None
+        self._worker.post(lambda batcher: batcher.pace.limit(step_target_s, prompt_tokens))
 
     def _set_in_fleet(self, in_fleet: bool) -> None:
         self.in_fleet = in_fleet

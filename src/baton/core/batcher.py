@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.core.constraint import ConstraintError, ConstraintFactory
+from baton.core.cost import Shape
 from baton.core.events import Emitted, Ended, Event, Failed, News, Offered, Prefilled, Returned
+from baton.core.pace import LEAST_TOKENS, Pace
 from baton.core.plan import Chunk, Draw, StepPlan, pending
 from baton.core.pool import BlockPool
 from baton.core.request import MAX_CHOICES, Attempt, Record, Token
@@ -42,6 +44,7 @@ class _Step:
     latecomers: dict[Attempt, Delay] = field(default_factory=dict)
     admitted: int = 0
     masked: bool = False
+    paced: bool = False
 
     def add(self, sequence: Sequence, token_ids: list[int]) -> None:
         start = sequence.planned
@@ -60,12 +63,13 @@ class _Step:
     def work(self) -> Work:
         tokens = len(self.chunks) + sum(chunk.tokens - 1 for chunk in self.prompt_chunks)
         plan = StepPlan(self.chunks, self.copies)
-        return Work(plan, tokens, self.admitted, self.prompt_chunks, self.latecomers, self.masked)
+        return Work(plan, tokens, self.admitted, self.prompt_chunks, self.latecomers, self.masked, self.paced)
 
 
 class Batcher:
     def __init__(self, block_count: int, limits: Limits, constraints: ConstraintFactory | None = None) -> None:
         self.pool = BlockPool(block_count)
+        self.pace = Pace()
         self._limits = limits
         self._constraints = constraints
         self._events: list[Event] = []
@@ -214,21 +218,25 @@ class Batcher:
         return prompts
 
     def _share_budget(self, step: _Step, prompts: list[Sequence]) -> None:
-        """The oldest prompt is sure of half the tokens left, so none starves. The rest go to the shortest first."""
+        """The oldest prompt is sure of half of what is left, so none starves. The rest goes to the shortest first."""
         if not prompts:
             return
-        budget = self._limits.max_num_batched_tokens - len(step.chunks)
+        streams = Shape(len(step.chunks), 0, sum(chunk.start + 1 for chunk in step.chunks))
+        budget = self.pace.budget(self._limits.max_num_batched_tokens - len(step.chunks), streams)
         oldest = prompts[0]
-        kept = min(_unplanned(oldest), (budget + 1) // 2)
-        budget -= kept
+        kept = budget.set_aside(oldest.planned, _unplanned(oldest))
         for sequence in sorted(prompts, key=_unplanned):
             if sequence is oldest:
-                budget += kept
-            if budget:
-                self._roster.skip_cached(sequence)
-                token_ids = sequence.token_ids[sequence.planned : sequence.planned + budget]
-                step.add(sequence, token_ids)
-                budget -= len(token_ids)
+                budget.add(kept)
+            if not budget.tokens:
+                continue
+            self._roster.skip_cached(sequence)
+            start, wanted = sequence.planned, min(_unplanned(sequence), budget.tokens)
+            count = max(budget.affords(start, wanted), min(wanted, LEAST_TOKENS) if sequence is oldest else 0)
+            step.paced |= count < wanted
+            if count:
+                step.add(sequence, sequence.token_ids[start : start + count])
+                budget.spend(start, count)
 
     def _commit_blocks(self, step: _Step) -> None:
         roster, block_size = self._roster, self._limits.block_size

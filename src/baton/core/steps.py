@@ -37,6 +37,7 @@ class Work(NamedTuple):
     prompt_chunks: Sequence[PromptChunk]
     latecomers: dict[Attempt, Delay]  # that sat out the steps before it, and why
     masked: bool  # whether any sequence has a grammar
+    paced: bool = False  # whether a prompt was cut short for the sake of the step's time
 
 
 class Step(NamedTuple):

@@ -82,6 +82,7 @@ class EngineLoop:
             return False
         work = self._batcher.commit(step.launched.wait())  # the only line that waits for the device
         self._last_ended_s = time.monotonic()
+        self._batcher.pace.observe(work, self._last_ended_s - step.started_s)
         self._tell(Step(work, step.started_s, self._last_ended_s, step.draws_s))
         return True
 

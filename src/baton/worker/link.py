@@ -123,7 +123,7 @@ async def _follow(
     channel: grpc.aio.Channel, address: str, hello: fleet_pb2.Hello, outbox: Outbox, follower: Follower
 ) -> None:
     fleet = FleetServiceStub(channel)
-    follower.learn(await fleet.GetVocabulary(fleet_pb2.GetVocabularyRequest(), wait_for_ready=True))
+    follower.learn(await fleet.GetVocabulary(fleet_pb2.GetVocabularyRequest(hello=hello), wait_for_ready=True))
     call = fleet.Attach()
     sender = asyncio.create_task(_send(call, hello, outbox))
     admitted = False

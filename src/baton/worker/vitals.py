@@ -1,9 +1,11 @@
 """What a worker reports by the clock: the use of its device, and what its steps cost."""
 
 import asyncio
+from collections.abc import Callable
 
 from baton.core.cost import CostFit, Shape, StepCost
 from baton.core.steps import Step
+from baton.engine.loop import Command
 from baton.rpc.stubs import cost_pb2
 from baton.worker.device_use import Gauge
 from baton.worker.link import Outbox
@@ -14,8 +16,8 @@ PERIOD_S = 1.0
 class Vitals:
     """The measuring and the fitting are done on a thread that is neither the engine's nor the event loop's."""
 
-    def __init__(self, gauge: Gauge, typical_cost: StepCost, outbox: Outbox) -> None:
-        self._gauge, self._outbox = gauge, outbox
+    def __init__(self, gauge: Gauge, typical_cost: StepCost, outbox: Outbox, post: Callable[[Command], None]) -> None:
+        self._gauge, self._outbox, self._post = gauge, outbox, post
         self._fit = CostFit(typical_cost)
         self._unseen: list[tuple[Shape, float]] = []  # a period's steps
         self._cost_is_news = False
@@ -36,7 +38,11 @@ class Vitals:
             if self._cost_is_news:
                 steps, self._unseen, self._cost_is_news = self._unseen, [], False
                 if cost := await asyncio.to_thread(self._refit, steps):
-                    self._outbox.report.cost.CopyFrom(cost_pb2.StepCost(**cost._asdict(), steps=self._fit.steps))
+                    self._spread(cost)
+
+    def _spread(self, cost: StepCost) -> None:
+        self._post(lambda batcher: batcher.pace.learn(cost))
+        self._outbox.report.cost.CopyFrom(cost_pb2.StepCost(**cost._asdict(), steps=self._fit.steps))
 
     def _refit(self, steps: list[tuple[Shape, float]]) -> StepCost | None:
         for shape, seconds in steps:

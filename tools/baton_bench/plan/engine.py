@@ -108,7 +108,8 @@ class Engine:
 
     def _end_step(self) -> None:
         self._host.memory_pressure -= self._memory_share
-        self.batcher.commit(repeat(Token(TOKEN_ID), len(self.batcher.draws())))
+        work = self.batcher.commit(repeat(Token(TOKEN_ID), len(self.batcher.draws())))
+        self.batcher.pace.observe(work, self._clock.now_s - self._step_start_s)
         self._tell()
         self._iterate()
 

@@ -8,24 +8,26 @@ from typing import NamedTuple
 
 from baton_bench.outcome import Outcome, Targets
 from baton_bench.plan.hardware import Hardware, WorkerSetup
-from baton_bench.plan.simulation import Simulation, Watch
+from baton_bench.plan.simulation import Simulation
 from baton_bench.work.request import Workload
+from baton_scheduler.policy import fleet
 from baton_scheduler.policy.dispatcher import Dispatcher
-from baton_scheduler.policy.fleet import Fleet
+from baton_scheduler.policy.placement import Mode
 
 
 class Candidate(NamedTuple):
     prefill: int  # 0: the decode workers are replicas
     decode: int
     token_budget: int
+    auto: bool = False  # then the roles are only those at the start
 
     @property
     def gpus(self) -> int:
         return self.prefill + self.decode
 
     @property
-    def placement(self) -> str:
-        return "split" if self.prefill else "colocate"
+    def placement(self) -> Mode:
+        return "auto" if self.auto else "split" if self.prefill else "colocate"
 
 
 @dataclass
@@ -52,12 +54,16 @@ class Trial:
         return self.meets, self.ended, self.attainment, -self.mean_e2e_s
 
 
-def simulate(
-    candidate: Candidate, hardware: Hardware, setup: WorkerSetup, workload: Workload, watch: Watch | None = None
-) -> list[Outcome]:
-    dispatcher = Dispatcher(Fleet("split" if candidate.prefill else "colocate"))
+def fleet_of(candidate: Candidate, hardware: Hardware, setup: WorkerSetup, targets: Targets | None) -> Simulation:
+    """`targets` are those that the scheduler is told."""
+    told = (None if ms is None else ms / 1000 for ms in ((targets.ttft_ms, targets.itl_ms) if targets else ()))
+    dispatcher = Dispatcher(fleet.Fleet(candidate.placement, fleet.Targets(*told)))
     setups = [replace(setup, role="prefill")] * candidate.prefill + [setup] * candidate.decode
-    return Simulation(dispatcher, hardware, setups).run(workload, watch)
+    return Simulation(dispatcher, hardware, setups)
+
+
+def simulate(candidate: Candidate, hardware: Hardware, setup: WorkerSetup, workload: Workload) -> list[Outcome]:
+    return fleet_of(candidate, hardware, setup, None).run(workload)
 
 
 class Search:
@@ -103,7 +109,8 @@ class Search:
                 trial.slow_streams += completed and slow_stream
             return not to_the_end and trial.missed > most_misses
 
-        outcomes = simulate(candidate, self._hardware, self._setups[candidate.token_budget], self._workload, watch)
+        setup, told = self._setups[candidate.token_budget], targets if candidate.auto else None
+        outcomes = fleet_of(candidate, self._hardware, setup, told).run(self._workload, watch)
         trial.stopped_early = trial.ended < self._workload.count
         trial.meets = not trial.stopped_early and trial.missed <= self._allowed_misses(trial.judged)
         trial.mean_e2e_s = fmean(outcome.ended_s - outcome.due_s for outcome in outcomes)

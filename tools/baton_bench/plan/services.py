@@ -13,6 +13,7 @@ from baton.core.sequence import Part
 from baton_bench.plan.coasting import Streamed
 from baton_bench.plan.engine import Engine, Host
 from baton_bench.plan.hardware import WorkerSetup
+from baton_scheduler.policy.fleet import Tuning
 from baton_scheduler.policy.workers import Worker
 
 
@@ -29,11 +30,15 @@ class Services:
     def __init__(self, host: Host, setup: WorkerSetup, worker: Worker, scheduler: Scheduler) -> None:
         self.worker, self.scheduler = worker, scheduler
         self.engine = Engine(host, setup, self)
+        self.engine.batcher.pace.learn(worker.cost)
         self.transfers: dict[Attempt, Transfer] = {}
         self.link_free_s = 0.0  # reads to or from one worker take turns
 
     def generate(self, record: Record) -> None:
         self.engine.post(lambda batcher: batcher.submit(record))
+
+    def tune(self, tuning: Tuning) -> None:
+        self.engine.post(lambda batcher: batcher.pace.limit(tuning.step_target_s, tuning.prompt_tokens))
 
     def cancel(self, attempt: Attempt, choices: Collection[int]) -> None:
         if transfer := self.transfers.get(attempt):

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from baton.core.events import Ended, News, Prefilled, Returned
 from baton.core.request import Attempt, Rank, Record, Sampling
@@ -19,9 +20,17 @@ from baton_bench.work.request import Request, Workload
 from baton_scheduler.errors import Overloaded, RequestError
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.links import Verdict
-from baton_scheduler.policy.workers import Link, Worker
+from baton_scheduler.policy.workers import Link, Role, Worker
+
+LINK_CHECK_S = 0.1
 
 Watch = Callable[[Outcome], bool]  # sees each outcome, and says whether the run is to stop
+
+
+class RoleChange(NamedTuple):
+    at_s: float
+    worker_id: str
+    role: Role
 
 
 class Simulation:
@@ -42,9 +51,11 @@ class Simulation:
         self._callers = Callers(self.clock, (), None, self._send)
         self._watch: Watch | None = None
         self._stopped = False
+        self.role_changes: list[RoleChange] = []
         for setup in setups:
             self._join(setup)
         self._check_links()
+        self.clock.run()
 
     def run(self, workload: Workload, watch: Watch | None = None) -> list[Outcome]:
         """The outcomes in the order of their ends: one for each request, unless `watch` stops the run."""
@@ -113,16 +124,22 @@ class Simulation:
             max_num_seqs=setup.max_num_seqs,
             max_num_batched_tokens=setup.max_num_batched_tokens,
             max_model_len=setup.max_model_len,
+            block_bytes=setup.block_size * self._hardware.kv_token_bytes,
+            device="cuda" if self._hardware.overlaps else "cpu",
             cost=learned_cost(self._hardware.steps),
         )
         self.fleet[worker] = Services(self._host, setup, worker, self)
         self._dispatcher.join(worker)
 
     def _check_links(self) -> None:
-        while pairs := self._dispatcher.links.start_checks(self.clock.now_s):
-            for pair in pairs:
-                verdict = Verdict(gb_per_s=self._hardware.link_bytes_per_s / 1e9)
-                self._dispatcher.link_checked(pair.decode, verdict, self.clock.now_s)
+        for pair in self._dispatcher.links.start_checks(self.clock.now_s):
+            self.clock.after(LINK_CHECK_S, partial(self._link_checked, pair.decode))
+
+    def _link_checked(self, reader: Worker) -> None:
+        verdict = Verdict(gb_per_s=self._hardware.link_bytes_per_s / 1e9)
+        self._dispatcher.link_checked(reader, verdict, self.clock.now_s)
+        self._check_links()
+        self._carry_out()
 
     # From clients.
 
@@ -186,6 +203,11 @@ class Simulation:
                     services.engine.report_blocks()
         self._dispatcher.look_again()
         decision, message_s = self._dispatcher.decide(self.clock.now_s), self._hardware.message_s
+        for tuning in decision.tunings:
+            self.clock.after(message_s, partial(self.fleet[tuning.worker].tune, tuning))
+            if tuning.role_changed:
+                self.role_changes.append(RoleChange(self.clock.now_s, tuning.worker.id, tuning.role))
+                self._check_links()
         for cancel in decision.cancels:
             self.clock.after(message_s, partial(self.fleet[cancel.worker].cancel, cancel.attempt, cancel.choices))
         for retry in decision.retries:

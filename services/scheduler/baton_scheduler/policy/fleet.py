@@ -101,7 +101,10 @@ class Fleet:
         self._find_usable()
 
     def arrived(self, need: Need, now_s: float) -> None:
-        pass
+        if self.placement == "auto" and self._staying:
+            decoder = next((worker for worker in self._staying if worker.role == "decode"), self._staying[0])
+            prompt_s = _prompt_s(self._warmest(need), need)
+            self._roles.arrived(self._expecting(need), prompt_s, decoder, len(self._staying))
 
     def finished(self, emitted: int, max_tokens: int) -> None:
         """Learns how much of their `max_tokens` requests use."""
@@ -111,15 +114,11 @@ class Fleet:
     # Decisions.
 
     def choose(self, need: Need, now_s: float) -> Site | Wait:
-        """A site that is returned is taken to be used."""
         need = self._expecting(need)
         self._refresh_changed(now_s)
         if self.placement != "auto":
             return fixed.choose(need, self._staying, self.targets.itl_s, split=self._split)
-        site = Chooser(need, self._outlooks, self.links, self.targets, now_s).choose()
-        if isinstance(site, Site):
-            self._roles.placed(need, _prompt_s(site.prefill, need), site.decode, len(self._staying))
-        return site
+        return Chooser(need, self._outlooks, self.links, self.targets, now_s).choose()
 
     def victims(self, need: Need, running: Iterable[Placement]) -> list[Placement]:
         """The first few of `running`, all on one worker, whose removal makes room. They are taken to be removed."""

@@ -31,6 +31,10 @@ class Pair:
     retry_in_s: float = 0.0  # after its last failure
 
     @property
+    def in_use(self) -> bool:
+        return self.prefill.role == "prefill" and self.decode.role == "decode"
+
+    @property
     def state(self) -> PairState:
         if self.verdict is None:
             return "unchecked"
@@ -45,21 +49,23 @@ class Overview(NamedTuple):
 class Links:
     """Orders the checks, and keeps each worker's `linked`, `unchecked` and `unreachable` up to date.
 
-    A worker is in one check at a time, as two would share its bandwidth and both seem slow. Other pairs are checked
-    meanwhile, so a fleet needs about as many rounds as its larger side has workers.
+    A pair has a direction. It is checked when its workers first have the roles for it, and its verdict is kept while
+    they have others. A worker is in one check at a time, as two would share its bandwidth and both seem slow. Other
+    pairs are checked meanwhile, so a fleet needs about as many rounds as its larger side has workers.
     """
 
     def __init__(self) -> None:
-        self._pairs: dict[Worker, dict[Worker, Pair]] = {}  # under both of its workers
-        self._due: dict[Worker, list[Pair]] = {}  # under the decode worker
+        self._pairs: dict[Worker, dict[Worker, Pair]] = {}  # under the worker that reads, by source
+        self._due: dict[Worker, list[Pair]] = {}  # under the worker that reads
         self._running: dict[Worker, Pair] = {}  # under both
         self._retry_at_s: dict[Pair, float] = {}
         self._overview: Overview | None = None  # until something changes
 
     @property
     def overview(self) -> Overview:
+        """Of the pairs that the present roles use."""
         if self._overview is None:
-            pairs = [pair for one, its in self._pairs.items() if one.role == "decode" for pair in its.values()]
+            pairs = [pair for its in self._pairs.values() for pair in its.values() if pair.in_use]
             self._overview = Overview(Counter(p.state for p in pairs), heapq.nsmallest(MAX_SHOWN, pairs, key=_merit))
         return self._overview
 
@@ -68,31 +74,35 @@ class Links:
         """When `start_checks` is to be called even if nothing happens."""
         return min(self._retry_at_s.values(), default=None)
 
+    def copy_s(self, source: Worker, reader: Worker, size_bytes: float) -> float:
+        """Over a link that has passed its check."""
+        verdict = self._pairs[reader][source].verdict
+        return size_bytes / (verdict.gb_per_s * 1e9) if verdict and verdict.gb_per_s else 0.0
+
     def add(self, worker: Worker) -> None:
-        partners = [other for other in self._pairs if other.role != worker.role and other.link == worker.link]
-        self._pairs[worker], self._overview = {}, None
-        for other in partners:
-            pair = Pair(worker, other) if worker.role == "prefill" else Pair(other, worker)
-            self._pairs[worker][other] = self._pairs[other][worker] = pair
-            self._due.setdefault(pair.decode, []).append(pair)
-            worker.unchecked.add(other)
-            other.unchecked.add(worker)
+        """Also for a worker whose role has just changed."""
+        self._pairs.setdefault(worker, {})
+        self._unpair(worker)
+        for other in self._pairs:
+            if other.role != worker.role and other.link == worker.link:
+                source, reader = (worker, other) if worker.role == "prefill" else (other, worker)
+                pair = self._pairs[reader].setdefault(source, Pair(source, reader))
+                _file(pair)
+                if pair.state in ("unchecked", "failed") and self._running.get(reader) is not pair:
+                    self._due.setdefault(reader, []).append(pair)
 
     def retire(self, worker: Worker) -> None:
         """Forgets its pairs. A check that is under way keeps both workers busy until it is answered."""
-        for other, pair in self._pairs.pop(worker, {}).items():
-            del self._pairs[other][worker]
-            self._retry_at_s.pop(pair, None)
-            if pair in (due := self._due.get(pair.decode, [])):
-                due.remove(pair)
-            _part(worker, other)
-        self._due.pop(worker, None)
-        self._overview = None
+        if worker in self._pairs:
+            self._unpair(worker)
+            del self._pairs[worker]
+            self._due.pop(worker, None)
+            for sources in self._pairs.values():
+                sources.pop(worker, None)
 
     def remove(self, worker: Worker) -> None:
         self.retire(worker)
-        if worker.role == "decode":
-            self._finish(worker)  # no answer will come
+        self._finish(worker)  # no answer will come
 
     def start_checks(self, now_s: float) -> list[Pair]:
         """The pairs whose decode worker is to be ordered to check them now."""
@@ -119,22 +129,40 @@ class Links:
         if pair is None or pair.prefill not in self._pairs.get(decode, {}):
             return None
         pair.verdict, self._overview = verdict, None
-        _part(pair.prefill, decode)
-        for one, other in (pair.prefill, decode), (decode, pair.prefill):
-            (one.unreachable if verdict.failure else one.linked).add(other)
+        if not pair.in_use:
+            return pair
+        _file(pair)
         if verdict.failure:
             pair.retry_in_s = min(max(2 * pair.retry_in_s, FIRST_RETRY_S), LONGEST_RETRY_S)
             self._retry_at_s[pair] = now_s + pair.retry_in_s
         return pair
 
-    def _finish(self, decode: Worker) -> Pair | None:
-        if pair := self._running.pop(decode, None):
-            del self._running[pair.prefill]
+    def _unpair(self, worker: Worker) -> None:
+        self._overview = None
+        for other in worker.linked | worker.unchecked | worker.unreachable:
+            _part(worker, other)
+            for pair in self._pairs[worker].get(other), self._pairs[other].get(worker):
+                if pair:
+                    self._retry_at_s.pop(pair, None)
+                    if pair in (due := self._due.get(pair.decode, [])):
+                        due.remove(pair)
+
+    def _finish(self, reader: Worker) -> Pair | None:
+        pair = self._running.get(reader)
+        if pair is None or pair.decode is not reader:
+            return None
+        del self._running[pair.prefill], self._running[reader]
         return pair
 
 
 def _merit(pair: Pair) -> tuple[int, float]:
     return get_args(PairState).index(pair.state), pair.verdict.gb_per_s if pair.verdict else 0
+
+
+def _file(pair: Pair) -> None:
+    _part(pair.prefill, pair.decode)
+    for one, other in (pair.prefill, pair.decode), (pair.decode, pair.prefill):
+        {"unchecked": one.unchecked, "failed": one.unreachable}.get(pair.state, one.linked).add(other)
 
 
 def _part(worker: Worker, partner: Worker) -> None:

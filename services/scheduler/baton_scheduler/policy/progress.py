@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from baton.core.request import Attempt, Record
-from baton_scheduler.policy.placement import Need, Site, blocks_to_start, uncached_tokens
-from baton_scheduler.policy.workers import Worker
+from baton_scheduler.policy.need import Need, uncached_tokens
+from baton_scheduler.policy.placement import Site
+from baton_scheduler.policy.room import blocks_to_start
+from baton_scheduler.policy.workers import Stream, Worker
 
 MAX_FAILURES = 3  # of a choice; a request that keeps killing workers must not take the whole fleet with it
 
@@ -28,13 +30,13 @@ class Placement:
 
     def note_prefilled(self) -> None:
         self.prefilled = True
-        self.prefill.prompts.pop(self.attempt, None)
+        self.prefill.end_prompt(self.attempt)
         if self.prefill is self.decode:
             self.note_decoding()
 
     def note_decoding(self) -> None:
         self.decoding = True
-        self.prefill.prompts.pop(self.attempt, None)
+        self.prefill.end_prompt(self.attempt)
         self.decode.promised.pop(self.attempt, None)
 
 
@@ -74,9 +76,11 @@ class Progress:
         self.attempts += 1
         attempt = Attempt(self.record.attempt.request_id, self.attempts)
         self.placements[attempt.number] = Placement(attempt, site.prefill, site.decode, set(choices))
-        site.prefill.prompts[attempt] = uncached_tokens(site.prefill, need)
+        tokens = uncached_tokens(site.prefill, need)
+        site.prefill.add_prompt(attempt, need.known_tokens - tokens, tokens)
         site.decode.promised[attempt] = blocks_to_start(site.decode, need, len(choices))
-        site.decode.sequences += len(choices)
+        for choice in choices:
+            site.decode.add_stream(attempt, choice, self._stream(choice, need, site))
         for worker in {site.prefill, site.decode}:
             worker.placements += 1
         return replace(
@@ -89,10 +93,11 @@ class Progress:
 
     def end(self, placement: Placement, choices: Collection[int]) -> None:
         """Takes running choices out of a placement, and forgets the placement once it is over."""
-        placement.decode.sequences -= len(choices)
+        for choice in choices:
+            placement.decode.end_stream(placement.attempt, choice)
         placement.choices.difference_update(choices)
         if placement.over:
-            placement.prefill.prompts.pop(placement.attempt, None)
+            placement.prefill.end_prompt(placement.attempt)
             placement.decode.promised.pop(placement.attempt, None)
             del self.placements[placement.attempt.number]
 
@@ -100,6 +105,17 @@ class Progress:
         self.waiting.update(choices)
         for choice in choices:
             self._failures[choice] += failed
+
+    def _stream(self, choice: int, need: Need, site: Site) -> Stream:
+        emitted = self.emitted[choice]
+        return Stream(
+            emitted=emitted,
+            expected_tokens=len(emitted) + site.expected_tokens,
+            max_tokens=self.record.max_tokens,
+            context_tokens=need.known_tokens + site.expected_tokens // 2,
+            own_prompt_tokens=max(uncached_tokens(site.decode, need) - len(emitted), 0) // site.choices,
+            most_growth_tokens=need.tokens_left + site.decode.link.block_size,
+        )
 
     def _next_choices(self) -> list[int]:
         """Choices can share a record only until they emit. Those that have emitted go first: a client is reading."""

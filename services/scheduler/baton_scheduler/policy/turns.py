@@ -97,7 +97,7 @@ class Turns:
         """While only floods wait, a worker gets one short step of their prompts at a time, and so stays at hand."""
         if self._shares.step_tokens is None or not site.prefill.prompts:
             return False
-        if sum(site.prefill.prompts.values()) + need.known_tokens <= self._shares.step_tokens:
+        if site.prefill.prompt_tokens + need.known_tokens <= self._shares.step_tokens:
             return False
         return all(self._shares.floods(line, now_s) for line in self._queue.lines)
 

@@ -624,16 +624,20 @@ class Tune(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_TARGET_S_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     step_target_s: _builtins.float
     """While sequences generate, prompt tokens may fill a step only up to this time. 0: up to the token budget."""
+    prompt_tokens: _builtins.int
+    """The most prompt tokens in any step. 0: up to the token budget."""
     def __init__(
         self,
         *,
         step_target_s: _builtins.float = ...,
+        prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["step_target_s", b"step_target_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens", "step_target_s", b"step_target_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -741,16 +745,23 @@ Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
 
 @_typing.final
 class GetVocabularyRequest(_message.Message):
-    """Has no options."""
+    """A worker that can never join is refused here too, with FAILED_PRECONDITION."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    HELLO_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hello(self) -> Global___Hello:
+        """The one that it is about to attach with, which says what model it runs."""
+
     def __init__(
         self,
+        *,
+        hello: Global___Hello | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

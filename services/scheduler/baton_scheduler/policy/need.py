@@ -1,0 +1,36 @@
+"""What a record asks of the workers, and how much of it a worker has cached."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from baton_scheduler.policy.workers import Worker
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    known_tokens: int  # of the prompt, and emitted
+    tokens_left: int  # of each choice, at most
+    choices: int
+    block_hashes: tuple[bytes, ...]
+    block_size: int  # for which the hashes were made
+    used_share: float = 1.0  # of `tokens_left`, as requests go
+
+    @property
+    def expected_tokens(self) -> int:
+        """Of each choice."""
+        return round(self.tokens_left * self.used_share) or 1
+
+    @property
+    def context_tokens(self) -> int:
+        """That a choice's steps read, on average."""
+        return self.known_tokens + self.expected_tokens // 2
+
+
+def uncached_tokens(worker: Worker, need: Need) -> int:
+    names, cached = need.block_hashes, worker.cached
+    if not names or names[0] not in cached or worker.link.block_size != need.block_size:
+        return need.known_tokens
+    # A name covers all blocks before it, and caches evict from the end of a prefix, so hits come before misses.
+    blocks = bisect_left(names, True, key=lambda name: name not in cached)
+    # The last token is always computed, and so is the rest of its block.
+    return need.known_tokens - min(blocks, (need.known_tokens - 1) // need.block_size) * need.block_size

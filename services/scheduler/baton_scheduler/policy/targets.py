@@ -1,0 +1,31 @@
+"""The latency targets, and what stands in for those that are unset."""
+
+from typing import NamedTuple
+
+from baton_scheduler.policy.room import gap_target_s
+from baton_scheduler.policy.workers import Worker
+
+# Unset targets only bound stalls and waits. A step of twelve reads of the weights spends 8% of its time on its own.
+DEFAULT_GAP_STEPS = 12
+DEFAULT_GAP_OVER_STREAMS = 3
+DEFAULT_START_STEPS = 40
+DEFAULT_START_OVER_PROMPT = 4
+
+STEP_SHARE = 0.96  # of the gap target; the rest is for what happens between steps
+
+
+class Targets(NamedTuple):
+    """None: unset."""
+
+    ttft_s: float | None = None
+    itl_s: float | None = None
+
+    def step_s(self, worker: Worker, streams_s: float) -> float:
+        """Up to which prompts may fill a step that has streams."""
+        if self.itl_s is not None:
+            return STEP_SHARE * gap_target_s(worker, self.itl_s)
+        return max(DEFAULT_GAP_STEPS * worker.prices.base_s, DEFAULT_GAP_OVER_STREAMS * streams_s)
+
+    def start_s(self, base_s: float, prompt_s: float) -> float:
+        """Within which a prompt of so much work should have its first token."""
+        return self.ttft_s or DEFAULT_START_STEPS * base_s + DEFAULT_START_OVER_PROMPT * prompt_s

@@ -1,0 +1,84 @@
+"""How much of a step prompts may take, so that the sequences which generate beside them keep their pace."""
+
+from collections import deque
+from dataclasses import dataclass
+from math import inf, sqrt
+
+from baton.core.cost import Shape, StepCost
+from baton.core.steps import Work
+
+# However late the streams are already, prompts get this much, or they would never end.
+LEAST_SHARE = 0.1  # of the streams' own time
+LEAST_TOKENS = 4
+
+KEPT_MISSES = 24
+
+
+@dataclass(slots=True)
+class Budget:
+    """What is left of one step for prompts."""
+
+    tokens: int
+    seconds: float = inf
+    cost: StepCost | None = None  # None: time does not count
+
+    def set_aside(self, start: int, wanted: int) -> "Budget":
+        """Takes out what one chunk needs, up to half."""
+        tokens = min(wanted, (self.tokens + 1) // 2)
+        part = Budget(tokens, min(self.chunk_s(start, tokens), self.seconds / 2), self.cost)
+        self.tokens -= part.tokens
+        self.seconds -= part.seconds
+        return part
+
+    def add(self, other: "Budget") -> None:
+        self.tokens += other.tokens
+        self.seconds += other.seconds
+
+    def affords(self, start: int, wanted: int) -> int:
+        """How many of the `wanted` tokens from position `start` fit."""
+        most = min(wanted, self.tokens)
+        if self.cost is None or self.chunk_s(start, most) <= self.seconds:
+            return most
+        # A chunk's time is a quadratic in its length.
+        cost = self.cost
+        fixed_s, square_s = cost.context_token_s * start, cost.attention_pair_s / 2
+        linear_s = cost.prompt_token_s + cost.context_token_s + cost.attention_pair_s * start + square_s
+        spare_s = max(self.seconds - fixed_s, 0.0)
+        return int(2 * spare_s / (linear_s + sqrt(linear_s**2 + 4 * square_s * spare_s)))
+
+    def spend(self, start: int, count: int) -> None:
+        self.tokens -= count
+        self.seconds -= self.chunk_s(start, count)
+
+    def chunk_s(self, start: int, count: int) -> float:
+        return self.cost.chunk_s(start, count) if self.cost and count else 0.0
+
+
+class Pace:
+    """The scheduler sets the limits, and the worker's own fit the cost."""
+
+    def __init__(self) -> None:
+        self.cost: StepCost | None = None
+        self.step_target_s: float | None = None
+        self.prompt_tokens: int | None = None  # the most in a step, with or without streams
+        self._misses: deque[float] = deque([1.0, 1.0], maxlen=KEPT_MISSES)  # true time over predicted time
+
+    def limit(self, step_target_s: float | None, prompt_tokens: int | None) -> None:
+        self.step_target_s, self.prompt_tokens = step_target_s, prompt_tokens
+
+    def learn(self, cost: StepCost | None) -> None:
+        self.cost = cost
+
+    def budget(self, tokens: int, streams: Shape) -> Budget:
+        """For a step that has `streams` in it so far, and room for so many more tokens."""
+        tokens = min(tokens, self.prompt_tokens or tokens)
+        if not (self.cost and self.step_target_s and streams.decodes):
+            return Budget(tokens)
+        streams_s = self.cost.step_s(streams)
+        # The fit is right on average, but a target is about the slow steps. The very slowest may be a mere pause.
+        target_s = self.step_target_s / sorted(self._misses)[-2]
+        return Budget(tokens, max(target_s - streams_s, LEAST_SHARE * streams_s), self.cost)
+
+    def observe(self, work: Work, seconds: float) -> None:
+        if self.cost and work.paced:
+            self._misses.append(seconds / self.cost.step_s(Shape.of(work.plan)))
