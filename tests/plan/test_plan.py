@@ -135,7 +135,7 @@ def fitted(*workers, links=()):
 def test_a_fit_takes_each_term_from_the_worker_that_runs_such_steps():
     basis = fitted(running("prefill", 1), running("decode", 2), links=[{"gb_per_s": 6}])
     assert basis.hardware.steps == (2, 2, 1, 2, 1)
-    assert (basis.hardware.link_bytes_per_s, basis.hardware.crowding) == (6e9, 0.5)
+    assert (basis.hardware.link_bytes_per_s, basis.hardware.crowding) == (6e9, 0.25)
     assert basis.setups[512] == replace(basis.setups[512], block_count=10, block_size=32, max_model_len=300)
 
 

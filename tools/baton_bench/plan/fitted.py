@@ -8,7 +8,9 @@ from baton.errors import StartError
 from baton.rpc.stubs.status_pb2 import GetStatusResponse, WorkerStatus
 from baton_bench.plan.hardware import Hardware
 
-CPU_CROWDING = 0.5  # two small decode batches on one CPU take 1.5 times as long as either alone
+# With these, two small decode batches on one CPU take about 1.45 times as long as either alone.
+CPU_CROWDING = 0.25
+CPU_SERVICES_LOAD = 0.4  # of the scheduler, the client and the workers' other threads
 FEWEST_STEPS = 20  # of a worker that generates
 
 
@@ -45,6 +47,7 @@ def fit_hardware(status: GetStatusResponse, kv_token_bytes: int) -> Hardware:
         overlaps=not on_cpu,
         # Several that generate have slowed each other while they were measured.
         crowding=CPU_CROWDING if on_cpu and len(decoders) == 1 else 0.0,
+        services_load=CPU_SERVICES_LOAD,
     )
 
 

@@ -13,6 +13,7 @@ class StepTimes(Protocol):
 
     def step_s(self, shape: Shape) -> float: ...
     def memory_s(self, shape: Shape) -> float: ...
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +24,9 @@ class Hardware:
     overlaps: bool  # a GPU's next step is planned while the last one runs, so new work misses it
     # How much longer a step waits for memory for each neighbour that does nothing else. 0: each has its own memory.
     crowding: float = 0.0
+    services_load: float = 0.0  # in workers' worth of CPU time; it counts only with `crowding`
     message_s: float = 0.5e-3  # from one service to another
-    front_s: float = 2e-3  # from the client to the scheduler's queue, and for a token's way back
+    front_s: float = 7e-3  # from the client to the scheduler's queue, and for a token's way back
 
 
 @dataclass(frozen=True, kw_only=True)
