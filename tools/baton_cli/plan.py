@@ -31,13 +31,14 @@ def run_plan(
     setup: SetupSettings,
     work: WorkSettings,
     goal: GoalSettings,
+    api_key: str | None,
     *,
     as_json: bool,
 ) -> None:
     check_source(hardware)
     try:
         workload = load_workload(work)
-        basis = _basis(model, served_model_name, hardware, setup).holding(workload.longest_tokens)
+        basis = _basis(model, served_model_name, hardware, setup, api_key).holding(workload.longest_tokens)
         targets = Targets(goal.ttft_slo_ms, goal.itl_slo_ms)
         search = Search(basis.hardware, basis.setups, workload, targets, goal.attainment, _show)
         advice = advise(search, basis, workload, model, setup, goal)
@@ -48,11 +49,13 @@ def run_plan(
         raise typer.Exit(TARGETS_MISSED)
 
 
-def _basis(model: ModelSettings, served_name: str | None, hardware: HardwareSettings, setup: SetupSettings) -> Basis:
+def _basis(
+    model: ModelSettings, served_name: str | None, hardware: HardwareSettings, setup: SetupSettings, api_key: str | None
+) -> Basis:
     spec = read_spec(fetch(model, weights=False).folder)
     if hardware.fit_from is None:
         return derived_basis(spec, model.max_model_len, hardware, setup)
-    status = asyncio.run(get_status(hardware.fit_from))
+    status = asyncio.run(get_status(hardware.fit_from, api_key=api_key))
     if status.model != (served_name or model.model):
         raise CommandError(
             f"The server at {hardware.fit_from} serves {status.model}, not {served_name or model.model}; give its "
