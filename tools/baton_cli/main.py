@@ -19,6 +19,14 @@ from baton_cli.bench.commands import app as bench
 from baton_cli.flags import One, with_flags
 from baton_cli.terminal import as_command
 
+API_KEY = typer.Option(
+    None,
+    "--api-key",
+    envvar="BATON_API_KEY",
+    help="The key to send, if the scheduler needs one.",
+    rich_help_panel="Key",
+)
+
 Address = Annotated[str, One(WorkerSettings)]
 Transport = Annotated[Literal["nixl", "grpc"], One(WorkerSettings)]
 
@@ -79,11 +87,12 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - reads it from stdin.")],
     request: RequestSettings,
     scheduler_address: Address,
+    api_key: str | None = API_KEY,
 ) -> None:
     """Continue a text. Its route goes to stderr."""
     from baton_cli import conversation
 
-    conversation.generate(scheduler_address, prompt, request)
+    conversation.generate(scheduler_address, prompt, request, api_key)
 
 
 @app.command()
@@ -91,25 +100,27 @@ def generate(
 def chat(
     request: RequestSettings,
     scheduler_address: Address,
+    api_key: str | None = API_KEY,
     system: str | None = typer.Option(None, "--system", envvar="BATON_SYSTEM", help="A system message to begin with."),
 ) -> None:
     """Talk to the model, a line at a time. Ctrl-C stops an answer, and Ctrl-D leaves."""
     from baton_cli import conversation
 
-    conversation.chat(scheduler_address, system, request)
+    conversation.chat(scheduler_address, system, request, api_key)
 
 
 @app.command()
 @with_flags
 def status(
     scheduler_address: Address,
+    api_key: str | None = API_KEY,
     as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not a table."),
     watch: bool = typer.Option(False, "--watch", envvar="BATON_WATCH", help="Keep the view up to date, until Ctrl-C."),
 ) -> None:
     """Show the queue, the workers and the links between them."""
     from baton_cli.status import show_status
 
-    show_status(scheduler_address, as_json=as_json, watch=watch)
+    show_status(scheduler_address, api_key, as_json=as_json, watch=watch)
 
 
 @app.command()
@@ -149,13 +160,14 @@ def plan(
     setup: SetupSettings,
     work: WorkSettings,
     goal: GoalSettings,
+    api_key: str | None = API_KEY,
     as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not text."),
 ) -> None:
     """Simulate a workload, and find the cheapest set-up that meets its latency targets. Exits with 3 if none does."""
     from baton_cli.plan import run_plan
 
     config_only = ModelSettings(model, revision, "dummy", max_model_len)
-    run_plan(config_only, served_model_name, hardware, setup, work, goal, as_json=as_json)
+    run_plan(config_only, served_model_name, hardware, setup, work, goal, api_key, as_json=as_json)
 
 
 app.add_typer(bench, name="bench")
