@@ -143,7 +143,7 @@ def test_version_1_opens_and_a_comparison_says_what_differs(tmp_path, url):
     bench("--target", url, *SMALL, "--ttft-slo-ms", 77, "--out", tmp_path / "new")
     output = bench("compare", SAMPLE, tmp_path / "new", "--html", tmp_path / "both.html")
     assert f"{read_result(SAMPLE).points[0].scorecard.output_tokens_per_s:.0f}" in output
-    assert "differ in --ttft-slo-ms: 1000.0, 77.0" in output
+    assert "differ in --ttft-slo-ms (1000, 77)." in output
     assert "unknown" in output
     assert "paced" in (tmp_path / "both.html").read_text()
 

@@ -1,5 +1,7 @@
 """Each verdict, beside the nearest case that must get another. benchmarks/bottlenecks.py does this on a real Baton."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from baton_bench.diagnosis import Evidence, diagnose
@@ -7,7 +9,7 @@ from baton_bench.outcome import Outcome, Targets
 from baton_bench.readings import from_status
 from baton_bench.result import ServerFacts
 from baton_bench.scorecard import score
-from baton_bench.status import Status, WorkerStatus
+from baton_bench.status import PoolStatus, Status, WorkerStatus, describe_server
 from baton_bench.watch import sum_up
 
 TARGETS = Targets(1000, 100)
@@ -29,6 +31,7 @@ PAUSED = requests(gaps_s=(0.02, 0.9, *[0.02] * 50))
         (requests(), {}, "none", "--sweep rate"),
         (requests() + requests(5, ending="failed", error="gone"), {}, "errors", "log"),
         (requests() + requests(5, ending="rejected"), {}, "capacity", "--decode"),
+        (requests() + requests(5, ending="rejected", rate_limited=True), {}, "rate limit", "--api-key"),
         (requests(late_s=0.05), {}, "client", "--request-rate"),
         (requests(), {"mean_tokenize_ms": 60}, "tokenising", "--prompts-as ids"),
         (requests(ttft_s=0.004), {"mean_tokenize_ms": 2}, "none", "--sweep rate"),
@@ -72,5 +75,16 @@ def test_requests_wait_for_a_cap_or_for_kv_only_while_every_worker_of_a_role_is_
     idle = reading(0, (0, 0), (0, 0))
     facts = sum_up([idle, *during, idle], typical_prompt_tokens=400)
     assert (facts.queued_at_cap, facts.queued_for_kv, facts.preemptions) == (2 / 3, 1 / 3, 0)
+    growing = sum_up([idle, *during, idle], typical_prompt_tokens=16, typical_output_tokens=200)
+    assert growing.queued_for_kv == 1 / 3 > sum_up([idle, *during, idle], 16, 16).queued_for_kv
     restarted = sum_up([idle, reading(0, preemptions=0)], 400)
     assert (restarted.preemptions, restarted.peak_kv_usage) == (None, None)
+
+
+def test_an_idle_pool_hides_no_full_one_and_a_run_is_of_its_own_models_workers():
+    full = WorkerStatus("a", "decode", "ready", 4, 100, 0, max_num_seqs=4, model="first")
+    idle = WorkerStatus("b", "decode", "ready", 0, 100, 0, max_num_seqs=4, model="second")
+    status = Status(3, [full, idle], revision="r1", pools=[PoolStatus("first", "r1"), PoolStatus("second", "r2")])
+    assert sum_up([from_status(status)] * 3, 10).queued_at_cap == 1
+    server = describe_server(SimpleNamespace(url="grpc://host:1", protocol="grpc"), "second", status)
+    assert (server.revision, server.devices) == ("r2", ["b"])

@@ -142,6 +142,14 @@ def test_retries_wait_as_told_and_count_in_the_latency(against, max_retries, end
     assert (outcome.ending, outcome.retries, outcome.ttft_s) == (ending, max_retries, approx(ttft_s))
 
 
+@pytest.mark.parametrize(("code", "rate_limited"), [("rate_limited", True), ("overloaded", False)])
+def test_a_rate_limit_is_told_from_overload_and_the_finer_wait_is_kept(against, code, rate_limited):
+    headers = {"retry-after": "1", "retry-after-ms": "250"}
+    server = Paced(refuse=lambda *_: web.json_response({"error": {"code": code}}, status=429, headers=headers))
+    [outcome] = against(server, sending(work()), max_retries=1)
+    assert (outcome.ending, outcome.rate_limited, outcome.ended_s) == ("rejected", rate_limited, approx(0.25))
+
+
 @pytest.mark.parametrize(
     ("leaving", "tokens", "ended_s"),
     [({"cancel_after_tokens": 3}, 3, 3), ({"cancel_after_s": 0.5}, 0, 0.5), ({"cancel_after_s": 2.5}, 2, 2.5)],

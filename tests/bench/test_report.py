@@ -177,7 +177,8 @@ def test_runs_side_by_side():
     assert "First token p95, ms 100 worse, 3.00× 300" in words
     assert "Not like for like" not in words
     other = replace(after, targets=Targets(), settings={"prompt_scale": 2})
-    assert "These runs differ in: work, latency targets." in Page(render([before, other])).words
+    words = Page(render([before, other])).words
+    assert re.search(r"differ in --ttft-slo-ms \(\d+, unset\); --itl-slo-ms .*; --prompt-scale \(unset, 2\)\.", words)
 
 
 def test_a_simulated_run_is_marked_on_every_chart():

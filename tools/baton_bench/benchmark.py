@@ -58,6 +58,8 @@ class Benchmark:
 
     async def run(self) -> None:
         plan, sweep = self._plan, self._plan.sweep.sweep
+        for warning in self._workload.warnings:
+            self._onlooker.say(f"warning: {warning}")
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(connect(plan.client.target, plan.client.api_key))
             self._metrics = None

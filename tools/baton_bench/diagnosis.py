@@ -62,7 +62,8 @@ class Evidence:
 
 
 def diagnose(run: Evidence) -> Verdict:
-    rules = (_errors, _client, _tokenising, _kv_pressure, _sequence_cap, _slow_link, _long_prefills, _over_admission)
+    around_the_model = (_errors, _rate_limit, _client, _tokenising)
+    rules = (*around_the_model, _kv_pressure, _sequence_cap, _slow_link, _long_prefills, _over_admission)
     return next((verdict for rule in rules if (verdict := rule(run))), None) or _otherwise(run)
 
 
@@ -72,6 +73,13 @@ def _errors(run: Evidence) -> Verdict | None:
     error = next(outcome.error for outcome in run.outcomes if outcome.ending == "failed")
     evidence = f"{run.card.failed} of {run.card.requests} requests failed, the first with: {error}"
     return Verdict("errors", evidence, "Mend their cause first; the server's log says more.")
+
+
+def _rate_limit(run: Evidence) -> Verdict | None:
+    if not run.is_more_than_few(limited := sum(outcome.rate_limited for outcome in run.outcomes)):
+        return None
+    evidence = f"{limited} of {run.card.requests} requests were refused for the key's rate limit, and not for load."
+    return Verdict("rate limit", evidence, "Raise the tenant's limits in --config, or measure with another --api-key.")
 
 
 def _client(run: Evidence) -> Verdict | None:
@@ -99,7 +107,7 @@ def _kv_pressure(run: Evidence) -> Verdict | None:
     if run.is_more_than_few(preemptions or 0):
         evidence = f"There were {preemptions} preemptions among {run.card.requests} requests."
     elif run.queue_matters and (facts.queued_for_kv or 0) >= 0.5:
-        evidence = f"{_waited(run)} For {facts.queued_for_kv:.0%} of that time the KV pool had no room for a prompt."
+        evidence = f"{_waited(run)} For {facts.queued_for_kv:.0%} of that time the KV pool had no room for another."
     else:
         return None
     return Verdict("KV pressure", evidence, "Raise --kv-cache-tokens, or on a GPU --gpu-memory-utilization.")

@@ -106,7 +106,8 @@ class Run:
             ending = "cancelled" if leave_in_s <= driver.timeout_s else "failed"
             error = f"not finished within {driver.timeout_s:g} s" if ending == "failed" else ""
         except CallError as failure:
-            ending = "rejected" if failure.fault == "overloaded" and not exchange.reception.times else "failed"
+            ending = "rejected" if failure.is_refusal and not exchange.reception.times else "failed"
+            exchange.rate_limited = failure.fault == "limited"
             error = failure.told(call.api_key or driver.client.api_key)
         finally:
             ended = monotonic()
@@ -121,7 +122,7 @@ class Run:
             try:
                 return await self._driver.client.stream(call, exchange.reception)
             except CallError as error:
-                may_pass = error.fault in ("overloaded", "unavailable") and not exchange.reception.times
+                may_pass = (error.is_refusal or error.fault == "unavailable") and not exchange.reception.times
                 if not may_pass or exchange.retries == self._driver.max_retries:
                     raise
                 wait_s = backoff_s * random.uniform(0.5, 1) if error.retry_after_s is None else error.retry_after_s
@@ -138,6 +139,7 @@ class _Exchange:
         self.late_s = monotonic() - due
         self.reception = Reception(request.cancel_after_tokens)
         self.retries = 0
+        self.rate_limited = False
 
     def outcome(self, ending: Ending, error: str, ended: float) -> Outcome:
         request, reception = self._request, self.reception
@@ -154,6 +156,7 @@ class _Exchange:
             late_s=self.late_s,
             retries=self.retries,
             error=error,
+            rate_limited=self.rate_limited,
             caveat=self._caveat() if ending == "completed" else "",
             cached_tokens=reception.usage.cached_tokens,
             queue_s=_seconds(route.queue_ms),

@@ -43,7 +43,12 @@ class Measurement:
     def point(self, label: str, targets: Targets, price: Price | None = None) -> Point:
         run, outcomes = self.run, self.run.outcomes
         card = score(outcomes, targets, price)
-        facts = sum_up(self._watch.readings, median([outcome.prompt_tokens for outcome in outcomes] or [0]))
+        served = [outcome for outcome in outcomes if outcome.output_tokens]
+        facts = sum_up(
+            self._watch.readings,
+            typical_prompt_tokens=median([outcome.prompt_tokens for outcome in outcomes] or [0]),
+            typical_output_tokens=median([outcome.output_tokens for outcome in served] or [0]),
+        )
         if run.is_closed_loop:  # the server sets the pace
             card = replace(card, offered_per_s=None)
         if facts.preemptions is not None:  # routes miss those of cancelled requests, and count failures too
@@ -53,6 +58,7 @@ class Measurement:
         )
         caveats = Counter(outcome.caveat for outcome in outcomes if outcome.caveat)
         notes = [f"{count} of {card.requests} requests {caveat}." for caveat, count in caveats.items()]
+        notes += run.workload.warnings
         if len({sum(map(len, reading.stages)) for reading in self._watch.readings}) > 1:
             notes.append("Workers joined or left meanwhile.")
         return Point(

@@ -25,6 +25,7 @@ class Outcome:
     late_s: float = 0.0  # how long after `due_s` the client sent it
     retries: int = 0
     error: str = ""
+    rate_limited: bool = False  # rejected for its key's limit, and not for the server's load
     caveat: str = ""  # why its figures may mislead, worded to follow "3 requests"
     cached_tokens: int | None = None
     queue_s: float | None = None

@@ -65,7 +65,7 @@ async def find_prompter(client: Client, model: str | None = None, form: PromptFo
         except TimeoutError:
             raise StartError(f"{client.url} gave no token within {_TRIAL_TIMEOUT_S} s.") from None
         except CallError as error:
-            if error.fault == "overloaded":
+            if error.is_refusal:
                 return candidate
             refusals.append(error)
             if error.fault != "invalid":

@@ -29,7 +29,7 @@ class Reading:
     """None is what the server does not say."""
 
     queued: int | None = None
-    stages: list[list[Load]] = field(default_factory=list)  # a request needs room on one worker of each
+    stages: list[list[Load]] = field(default_factory=list)  # a request needs room on one worker of each, in its pool
     peak_memory_bytes: int | None = None
     max_num_batched_tokens: int | None = None
     slow_link: str | None = None
@@ -42,9 +42,9 @@ class Reading:
 
 
 def from_status(status: Status) -> Reading:
-    stages: dict[str, list[Load]] = defaultdict(list)
+    stages: dict[tuple[str, str, str], list[Load]] = defaultdict(list)
     for worker in status.workers:
-        stages[worker.role if status.placement == "split" else ""].append(
+        stages[worker.model, worker.pool, worker.role if status.placement == "split" else ""].append(
             Load(
                 sequences=worker.running + worker.waiting,
                 kv_usage=worker.kv_blocks_held / worker.kv_blocks_total if worker.kv_blocks_total else None,

@@ -60,7 +60,7 @@ class ServerFacts:
     peak_running: int | None = None  # on the busiest worker
     peak_queued: int | None = None
     queued_at_cap: float | None = None  # of the time in which requests waited, the share with every batch full
-    queued_for_kv: float | None = None  # the same, with no room for a prompt in any KV pool
+    queued_for_kv: float | None = None  # the same, with no room for a request in any KV pool
     slow_link: str | None = None  # what Baton says of its worst link, if that is slow
     mean_queue_ms: float | None = None
     mean_tokenize_ms: float | None = None

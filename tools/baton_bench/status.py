@@ -26,6 +26,13 @@ class WorkerStatus(msgspec.Struct):
     dtype: str = ""
     versions: dict[str, str] = {}
     peak_memory_bytes: int | None = None
+    model: str = ""
+    pool: str = ""
+
+
+class PoolStatus(msgspec.Struct):
+    model: str = ""
+    revision: str = ""
 
 
 class LinkStatus(msgspec.Struct):
@@ -44,6 +51,7 @@ class Status(msgspec.Struct):
     workers: list[WorkerStatus]
     serving: bool = True
     links: list[LinkStatus] = []
+    pools: list[PoolStatus] = []
     placement: str = ""
     revision: str = ""
     version: str = ""
@@ -63,15 +71,17 @@ async def read_status(client: Client) -> Status | None:
 def describe_server(client: Client, model: str, status: Status | None) -> Server:
     if status is None:
         return Server(url=client.url, protocol=client.protocol, model=model)
+    revision = next((pool.revision for pool in status.pools if pool.model == model), status.revision)
+    workers = [worker for worker in status.workers if worker.model in (model, "")]
     return Server(
         url=client.url,
         protocol=client.protocol,
         model=model,
-        revision=status.revision or None,
+        revision=revision or None,
         version=status.version or None,
         placement=status.placement or None,
-        devices=[", ".join(filter(None, (w.id, w.device, w.hardware, w.dtype))) for w in status.workers],
-        versions={name: version for worker in status.workers for name, version in worker.versions.items()} or None,
+        devices=[", ".join(filter(None, (w.id, w.device, w.hardware, w.dtype))) for w in workers],
+        versions={name: version for worker in workers for name, version in worker.versions.items()} or None,
     )
 
 

@@ -51,7 +51,7 @@ class Watch:
         return from_metrics(page.decode(errors="replace"))
 
 
-def sum_up(readings: Sequence[Reading], typical_prompt_tokens: float) -> ServerFacts:
+def sum_up(readings: Sequence[Reading], typical_prompt_tokens: float, typical_output_tokens: float = 0) -> ServerFacts:
     """The first reading is from before the run, and the last from after it."""
     if len(readings) < 2:
         return ServerFacts()
@@ -66,7 +66,9 @@ def sum_up(readings: Sequence[Reading], typical_prompt_tokens: float) -> ServerF
         return bool(load.sequences) and (load.sequences or 0) >= (load.max_num_seqs or peak_running or 0)
 
     def lacks_kv(load: Load) -> bool:
-        too_little = load.kv_free_tokens is not None and load.kv_free_tokens < typical_prompt_tokens
+        # Baton admits a request only if it can grow beside the others, which have half of their output to go.
+        needed = typical_prompt_tokens + typical_output_tokens * (1 + (load.sequences or 0) / 2)
+        too_little = load.kv_free_tokens is not None and load.kv_free_tokens < needed
         return too_little or (load.kv_usage or 0) >= _FULL_KV
 
     peak_kv_usage = _highest(load.kv_usage for load in loads)

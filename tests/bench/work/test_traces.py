@@ -185,6 +185,7 @@ def test_objects_edited_by_hand(read, text):
         (MOONCAKE.replace("[0, 4]", "[" * 100_000), "line 3: has a number too long, or lists nested too deeply"),
         (RECORDING.replace('trace": 1', 'trace": 2'), "line 1: the recording has version 2"),
         (RECORDING.replace('"outcome": "ok", ', ""), "line 5: outcome is missing"),
+        (RECORDING.replace("785000.0}", "785", 1), "line 2: is not valid JSON"),
         (b"PK\x03\x04", "save the sheet as CSV"),
         (gzip.compress(AZURE.encode())[:-12], "cannot be read"),
         (HEADER, "holds no requests"),
@@ -197,6 +198,19 @@ def test_a_message_names_the_line_and_the_cause(load, tmp_path, content, message
         load(content)
     assert str(caught.value).startswith(f"{tmp_path / 'trace'}: ")
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "cut", ["{", RECORDING.splitlines()[1][:9], RECORDING.splitlines()[1][:-5], "\0" * 99], ids=len
+)
+@pytest.mark.parametrize("after", ["", "\n" + RECORDING], ids=["last", "before a restart"])
+def test_a_line_that_a_crash_cut_short_is_left_out_with_a_warning(load, cut, after):
+    whole = load(RECORDING + after)
+    requests = list(whole.requests())
+    crashed = load(RECORDING + cut + after)
+    assert list(crashed.requests()) == requests
+    assert whole.warnings == ()
+    assert crashed.warnings == ("The trace's line 6 was cut short, as by a crash, and is left out.",)
 
 
 @pytest.mark.parametrize(("name", "message"), [("missing", "No such file"), ("", "is a folder")])

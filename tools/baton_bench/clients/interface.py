@@ -9,14 +9,18 @@ from baton_bench.clients.reception import Reception
 
 ASIDE_TIMEOUT_S = 10  # for the list of models, the status and the metrics
 
-# `overloaded` and `unavailable` are worth another try.
-Fault = Literal["overloaded", "unavailable", "invalid", "other"]
+# `limited`: refused for the key's rate limit, however idle the server is.
+Fault = Literal["overloaded", "limited", "unavailable", "invalid", "other"]
 
 
 class CallError(Exception):
     def __init__(self, fault: Fault, message: str, retry_after_s: float | None = None) -> None:
         super().__init__(message)
         self.fault, self.retry_after_s = fault, retry_after_s
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.fault in ("overloaded", "limited")
 
     def told(self, api_key: str | None) -> str:
         """One short line. Some servers repeat the key that they refuse."""

@@ -1,10 +1,13 @@
 """Baton's gRPC API, on the bare stubs: `baton_client` would build objects for every message."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
+from google.rpc import error_details_pb2, status_pb2
 
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
 from baton.rpc.stubs.status_pb2 import GetStatusRequest
@@ -107,5 +110,15 @@ def _explain(error: grpc.aio.AioRpcError) -> CallError:
     retry_after_s = int(pushback) / 1000 if pushback.isdecimal() else None
     # gRPC's own refusal of a message's size has the code of overload too.
     if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" not in message:
-        return CallError("overloaded", message, retry_after_s)
+        return CallError("limited" if _reason(error) == "RATE_LIMITED" else "overloaded", message, retry_after_s)
     return CallError(_FAULTS.get(error.code(), "other"), message, retry_after_s)
+
+
+def _reason(error: grpc.aio.AioRpcError) -> str:
+    info = error_details_pb2.ErrorInfo()
+    with suppress(DecodeError):
+        for detail in status_pb2.Status.FromString(
+            error.trailing_metadata().get("grpc-status-details-bin", b"")
+        ).details:
+            detail.Unpack(info)  # does nothing with a detail of another type
+    return str(info.reason)

@@ -22,6 +22,7 @@ _FAULTS: dict[int, Fault] = {
     503: "unavailable",
     504: "unavailable",
 }
+_RATE_LIMIT_CODE = re.compile(rb'"code":\s*"rate_limit(ed|_exceeded)"')  # Baton's and OpenAI's
 _MOST_ERROR_BYTES = 4096
 _ASIDE_TIMEOUT = aiohttp.ClientTimeout(ASIDE_TIMEOUT_S)
 
@@ -119,10 +120,19 @@ def _body(call: Call, left_out: frozenset[str]) -> dict[str, Any]:
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status == 200:
         return
-    message = f"HTTP {response.status}: {error_text(await response.content.read(_MOST_ERROR_BYTES))}"
-    wait = response.headers.get("retry-after", "")
-    retry_after_s = float(wait) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", wait) else None
-    raise CallError(_FAULTS.get(response.status, "other"), message, retry_after_s)
+    body = await response.content.read(_MOST_ERROR_BYTES)
+    fault = _FAULTS.get(response.status, "other")
+    if fault == "overloaded" and _RATE_LIMIT_CODE.search(body):
+        fault = "limited"
+    raise CallError(fault, f"HTTP {response.status}: {error_text(body)}", _retry_after_s(response.headers))
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float | None:
+    """The standard header is rounded up to whole seconds, so the finer one comes first."""
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", wait := headers.get(name, "")):
+            return float(wait) * unit_s
+    return None
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Several runs beside each other, each at its best point, with the first as the baseline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from baton_bench.conditions import differences
 from baton_bench.report import measures
 from baton_bench.report.charts import COLOURS, Bar, Bars, bars
 from baton_bench.report.figures import UNKNOWN, figure, run_name
@@ -11,17 +12,6 @@ from baton_bench.report.tables import Cell, Row, Table
 from baton_bench.result import Point, Result
 
 _NOTABLE_CHANGE = 0.05
-_WORK_SETTINGS = ("num_prompts", "prompt_scale", "output_scale", "max_prompt_tokens", "burstiness")
-_PACE_SETTINGS = ("request_rate", "max_concurrency", "time_scale")
-
-# What must be equal for a comparison to be fair.
-_CONDITIONS: dict[str, Callable[[Result], object]] = {
-    "work": lambda run: (run.work.trace_sha256 or run.work.name, *map(run.settings.get, _WORK_SETTINGS)),
-    "pace": lambda run: (run.sweep == "rate", *map(run.settings.get, _PACE_SETTINGS)),
-    "seed": lambda run: run.work.seed,
-    "model": lambda run: run.server.model,
-    "latency targets": lambda run: run.targets,
-}
 
 
 @dataclass(frozen=True)
@@ -52,7 +42,7 @@ def side_by_side(results: Sequence[Result]) -> SideBySide:
         for measure in (measures.GOODPUT, measures.OUTPUT, measures.FIRST_TOKEN, measures.GAP)
     ]
     return SideBySide(
-        [name for name, condition in _CONDITIONS.items() if len(set(map(condition, results))) > 1],
+        differences(results),
         Table(["", *map(run_name, results)], rows),
         [chart for chart in charts if chart],
     )

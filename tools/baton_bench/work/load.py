@@ -39,8 +39,11 @@ def _flag(name: str) -> str:
 
 def _replayed(path: Path, settings: WorkSettings) -> Workload:
     sha256 = trace_sha256(path)
-    workload = _surveyed(path.name, partial(read_trace, path, settings.seed), settings.num_prompts, settings)
-    workload = replace(workload, concurrency=settings.max_concurrency, trace_sha256=sha256)
+    found: set[str] = set()
+    source = partial(read_trace, path, settings.seed, found.add)
+    workload = _surveyed(path.name, source, settings.num_prompts, settings)
+    warnings = tuple(f"The trace's {warning}" for warning in sorted(found))
+    workload = replace(workload, concurrency=settings.max_concurrency, trace_sha256=sha256, warnings=warnings)
     return _paced(workload, _time_scale(workload, settings, own_rate=None))
 
 

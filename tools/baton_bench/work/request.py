@@ -47,6 +47,7 @@ class Workload:
     concurrency: int | None = None  # None: an open loop
     warm_up: tuple[Request, ...] = ()  # to be finished before the run, unmeasured, so that their prompts are cached
     trace_sha256: str | None = None
+    warnings: tuple[str, ...] = ()  # about lines of a trace that are left out
 
     @property
     def offered_rate(self) -> float | None:

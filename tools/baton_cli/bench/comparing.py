@@ -7,14 +7,15 @@ from pathlib import Path
 
 from baton_bench.clients.connect import connect
 from baton_bench.clients.interface import Call
+from baton_bench.conditions import differences
 from baton_bench.folder import claim
 from baton_bench.greedy import PROMPTS, GreedyComparison, Pair, ask, read_prompts
 from baton_bench.prompting import served_models
 from baton_bench.report import render, render_greedy
-from baton_bench.result import Result, read_result
+from baton_bench.report.figures import run_name
+from baton_bench.result import read_result
 from baton_bench.settings import OutputsSettings
 from baton_bench.status import describe_server, read_status
-from baton_bench.work.settings import WorkSettings
 from baton_cli.bench.tables import say, show_side_by_side
 from baton_cli.terminal import CommandError
 
@@ -26,15 +27,13 @@ def compare_runs(paths: Sequence[Path], html: Path | None) -> None:
     if html:
         with claim(html, "--html") as file:
             file.write(render(results).encode())
-    show_side_by_side([(f"{_title(result)}\n{point.label}", point) for result in results for point in result.points])
+    show_side_by_side([(f"{run_name(result)}\n{point.label}", point) for result in results for point in result.points])
     say("")
     for result in results:
         if result.stopped_early:
             say(f"{result.name} stopped early. {result.stopped_early}")
-    conditions = [_conditions(result) for result in results]
-    for name in conditions[0]:
-        if len({each[name] for each in conditions}) > 1:
-            say(f"The runs differ in {name}: {', '.join(str(each[name]) for each in conditions)}")
+    for difference in differences(results):
+        say(f"The runs differ in {difference}.")
 
 
 def compare_outputs(first: str, second: str, settings: OutputsSettings) -> None:
@@ -76,20 +75,3 @@ def _show_pair(pair: Pair) -> None:
         for which, answer in zip(("first", "second"), pair.answers, strict=True):
             rest = f"after {at} characters, {answer.text[at : at + _SHOWN_CHARACTERS]!r}"
             say(f"        {which}: {answer.error or rest}")
-
-
-def _title(result: Result) -> str:
-    return f"{result.name} (simulated)" if result.simulated else result.name
-
-
-def _conditions(result: Result) -> dict[str, object]:
-    """What has to be equal for a fair comparison."""
-    flags = [*WorkSettings.__dataclass_fields__, "prompts_as", "max_retries"]
-    return {
-        "their work": result.work.trace_sha256 or result.work.name,
-        "their model": result.server.model,
-        "--ttft-slo-ms": result.targets.ttft_ms,
-        "--itl-slo-ms": result.targets.itl_ms,
-    } | {
-        f"--{name.replace('_', '-')}": result.settings.get(name) for name in flags if name not in ("workload", "trace")
-    }

@@ -1,21 +1,39 @@
 """What `baton scheduler --record-trace` writes: a header, then an object for each request, in order of ending."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain, pairwise
 
 from baton.core.request import MAX_CHOICES
 from baton_bench.work.request import Request
 from baton_bench.work.traces.blocks import prompt_of
-from baton_bench.work.traces.lines import BadValue, Entry, on_line, shown
+from baton_bench.work.traces.lines import BadValue, Entry, Line, on_line, shown
 from baton_bench.work.traces.objects import Fields
 
 VERSION = 1
+_HEADER_START = '{"baton_trace"'
+
+
+def is_as_written(first: Line) -> bool:
+    """Whether the file begins as a scheduler's does, with whole objects on single lines."""
+    return first.text.startswith((_HEADER_START, '{"arrival_ms"')) and "}" in first.text
 
 
 def is_recording(first: Fields) -> bool:
     """One that has lost its header, as the end of a longer file has, is still known by its keys."""
     return "baton_trace" in first or "arrival_ms" in first
+
+
+def without_cut_lines(lines: Iterator[Line], warn: Callable[[str], None]) -> Iterator[Line]:
+    """A crash can cut short the last line that a scheduler wrote: the file's last, or that above the next header."""
+    for line, following in pairwise(chain(lines, [Line(0, _HEADER_START)])):
+        # After a power cut, what was never written reads as zeros.
+        is_cut = line.text.startswith(("{", "\0")) and "}" not in line.text
+        if is_cut and following.text.startswith(_HEADER_START):
+            warn(f"line {line.number} was cut short, as by a crash, and is left out.")
+        else:
+            yield line
 
 
 def read_recording(objects: Iterator[Fields], seed: int) -> Iterator[Entry]:

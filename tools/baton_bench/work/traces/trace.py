@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from baton_bench.work.traces.azure import header_in, read_azure
 from baton_bench.work.traces.lines import Entry, Line, read_lines, shown
 from baton_bench.work.traces.mooncake import read_mooncake
 from baton_bench.work.traces.objects import read_objects
-from baton_bench.work.traces.recording import is_recording, read_recording
+from baton_bench.work.traces.recording import is_as_written, is_recording, read_recording, without_cut_lines
 
 MAX_TITLE_LINES = 100
 REORDER_LINES = 5000  # how far a line may be from its place in time
@@ -29,11 +29,11 @@ def trace_sha256(path: Path) -> str:
         raise WorkError(f"{path}: cannot be read: {error.strerror}.") from None
 
 
-def read_trace(path: Path, seed: int) -> Iterator[Request]:
-    """The first request is due at 0."""
+def read_trace(path: Path, seed: int, warn: Callable[[str], None]) -> Iterator[Request]:
+    """The first request is due at 0. `warn` is told of each line that is left out."""
     start_s = None
     try:
-        for request in _by_arrival(_entries(read_lines(path), seed)):
+        for request in _by_arrival(_entries(read_lines(path), seed, warn)):
             start_s = request.due_s if start_s is None else start_s
             yield replace(request, due_s=round(request.due_s - start_s, 6))
     except WorkError as error:
@@ -42,11 +42,13 @@ def read_trace(path: Path, seed: int) -> Iterator[Request]:
         raise WorkError(f"{path}: holds no requests.")
 
 
-def _entries(lines: Iterator[Line], seed: int) -> Iterator[Entry]:
+def _entries(lines: Iterator[Line], seed: int, warn: Callable[[str], None]) -> Iterator[Entry]:
     """The content tells the format, whatever the file's name."""
     title = None
     for line in islice(lines, MAX_TITLE_LINES):
         text = line.text.strip()
+        if is_as_written(line):
+            return _json_entries(without_cut_lines(chain([line], lines), warn), seed)
         if text.lstrip("[ ").startswith(("{", '"{')) or text == "[":
             return _json_entries(chain([line], lines), seed)
         if header := header_in(line):
