@@ -31,7 +31,8 @@ def test_a_point_has_what_baton_knows(split, where):
             await driver.fill_cache(WORK, salt)
             measurement = Measurement(Run(driver, WORK, salt), Watch(client))
             await measurement.take()
-            return measurement.point("", Targets()), describe_server(client, "", await read_status(client))
+            server = describe_server(client, driver.prompter.model, await read_status(client))
+            return measurement.point("", Targets()), server
 
     point, server = asyncio.run(measure())
     split.wait_until_idle()
