@@ -45,7 +45,7 @@ def test_every_error_of_a_request_has_a_series():
     def reasons(kind):
         return {kind.reason.lower()}.union(*map(reasons, kind.__subclasses__()))
 
-    assert reasons(RequestError) - {"unknown_route", "wrong_method"} == FAULTS.keys()
+    assert reasons(RequestError) - {"unknown_route", "wrong_method", "unauthenticated"} == FAULTS.keys()
 
 
 def test_a_replayed_request_counts_its_tokens_once(scheduler):

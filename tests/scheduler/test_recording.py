@@ -33,8 +33,8 @@ def test_finished_cancelled_and_refused_requests_are_recorded_with_their_shared_
         read(first, 2)
         second = fleet.generate(token_ids={"ids": SHARED + [6] * 16}, max_tokens=1, priority=3)
         wait_until(lambda: fleet.status().queued == 1)
-        assert web.ask(TEXT, {"prompt": SHARED, "max_tokens": 4}).status_code == 429
-        assert fleet.generate(prompt="a secret", max_tokens=0).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert web.ask(TEXT, {"prompt": SHARED, "max_tokens": 4, "priority": 3}).status_code == 429
+        assert fleet.generate(prompt="a secret", max_tokens=0, priority=3).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         first.cancel()
         worker.order("cancel")
         worker.answer([7])
@@ -48,7 +48,7 @@ def test_finished_cancelled_and_refused_requests_are_recorded_with_their_shared_
     facts = [
         [line[k] for k in ("outcome", "prompt_tokens", "max_tokens", "output_tokens", "priority")] for line in lines
     ]
-    assert facts == [["cancelled", 52, 9, 2, 0], ["ok", 48, 1, 1, 3], ["rejected", 32, 4, 0, 0]]
+    assert facts == [["cancelled", 52, 9, 2, 0], ["ok", 48, 1, 1, 3], ["rejected", 32, 4, 0, 3]]
     cancelled, finished, refused = (line["block_ids"] for line in lines)
     assert cancelled[:2] == finished[:2] == refused
     assert len({*cancelled, *finished}) == 4

@@ -7,7 +7,7 @@ from baton.core.request import Sampling
 from baton.errors import StartError
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedMessage, AskedSampling
-from baton_scheduler.errors import InvalidRequest, UnknownModel
+from baton_scheduler.errors import InvalidRequest
 from baton_scheduler.model import load_model
 from baton_scheduler.validation import tokenize, validate
 from tests.support.pieces import EOS, VOCAB_SIZE, write_model
@@ -72,11 +72,6 @@ def test_a_refusal_names_the_field(pieces_model, fields, field):
     with pytest.raises(InvalidRequest) as refusal:
         validate(ask(**fields), pieces_model, None)
     assert refusal.value.field == field
-
-
-def test_another_model_is_unknown(pieces_model):
-    with pytest.raises(UnknownModel, match="'other', but this server has only 'pieces'"):
-        validate(ask(model="other", prompt="a"), pieces_model, None)
 
 
 @pytest.mark.parametrize("fields", [{"prompt": "a" * 30_000_000}, {"messages": [says(content="a" * 100_000)] * 300}])

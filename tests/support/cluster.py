@@ -54,9 +54,9 @@ def is_alive(process):
 
 
 def environment(extra=None):
-    """A scheduler takes a free HTTP port, unless it is given one."""
+    """A scheduler takes a free HTTP port, and splits every request, unless a flag says otherwise."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
-    return inherited | {"BATON_HTTP_PORT": "0"} | (extra or {})
+    return inherited | {"BATON_HTTP_PORT": "0", "BATON_PLACEMENT": "split"} | (extra or {})
 
 
 def run_baton(*arguments, stdin="", env=None):

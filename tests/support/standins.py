@@ -170,31 +170,31 @@ def _request(fields):
 
 @contextmanager
 def running_scheduler(folder, *, load_format="safetensors", **settings):
-    """Yields a Fleet, with the scheduler's HTTP `url`, its `stop()` and `drain()`, and `ended`, a future."""
+    """Yields a Fleet, with the scheduler's HTTP `url`, `stop()`, `drain()` and `reload()`, and `ended`, a future."""
     started, ended = Future(), Future()
 
     async def main():
-        loop, stop, drain = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+        loop, stop, drain, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), asyncio.Event()
 
         def setter(event):
             return lambda: ended.done() or loop.call_soon_threadsafe(event.set)
 
         def listening(address, url):
-            started.set_result((address, url, setter(stop), setter(drain)))
+            started.set_result((address, url, setter(stop), setter(drain), setter(reload)))
 
         try:
             model = ModelSettings(str(folder), load_format=load_format)
-            chosen = SchedulerSettings(**{"grpc_port": 0, "http_port": 0} | settings)
-            await serve(model, chosen, stop, listening, drain=drain)
+            chosen = SchedulerSettings(**{"grpc_port": 0, "http_port": 0, "placement": "split"} | settings)
+            await serve(model, chosen, stop, listening, drain=drain, reload=reload)
             ended.set_result(None)
         except Exception as error:
             (ended if started.done() else started).set_exception(error)
 
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()
-    address, url, stop, drain = started.result(240)
+    address, url, stop, drain, reload = started.result(240)
     fleet = Fleet(address)
-    fleet.url, fleet.stop, fleet.drain, fleet.ended = url, stop, drain, ended
+    fleet.url, fleet.stop, fleet.drain, fleet.reload, fleet.ended = url, stop, drain, reload, ended
     try:
         yield fleet
     finally:

@@ -20,10 +20,12 @@ def connect(kind: type[C], address: str, api_key: str | None = None) -> C:
     return kind(address, api_key=checked_key(api_key), timeout=math.inf, max_retries=0, channel_options=options)
 
 
-def checked_key(api_key: str | None) -> str | None:
-    if api_key and not re.fullmatch(r"[!-~]+", api_key):
-        raise CommandError("--api-key must be one key, of printable ASCII without spaces.")
-    return api_key or None
+def checked_key(given: str | None) -> str | None:
+    """The first, as BATON_API_KEY may hold all the keys of a scheduler that runs beside the command."""
+    keys = (given or "").split()
+    if keys and not re.fullmatch(r"[!-~]+", keys[0]):
+        raise CommandError("--api-key must be printable ASCII.")
+    return keys[0] if keys else None
 
 
 @contextmanager

@@ -22,7 +22,7 @@ RATE_WINDOW = 5  # intervals
 
 
 async def get_status(address: str, timeout_s: float = TIMEOUT_S, *, api_key: str | None = None) -> GetStatusResponse:
-    metadata = (("authorization", f"Bearer {api_key}"),) if checked_key(api_key) else ()
+    metadata = (("authorization", f"Bearer {key}"),) if (key := checked_key(api_key)) else ()
     async with open_channel(address) as channel:
         try:
             return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=timeout_s, metadata=metadata)

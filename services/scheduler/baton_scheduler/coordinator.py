@@ -152,7 +152,8 @@ class Coordinator:
 
     def _tune(self, tuning: Tuning) -> None:
         worker = tuning.worker
-        self._senders[worker](fleet_pb2.Order(tune=fleet_pb2.Tune(step_target_s=tuning.step_target_s or 0)))
+        tune = fleet_pb2.Tune(step_target_s=tuning.step_target_s or 0, prompt_tokens=tuning.prompt_tokens or 0)
+        self._senders[worker](fleet_pb2.Order(tune=tune))
         if tuning.role_changed:
             log.info("role changed", worker=worker.id, role=tuning.role)
             self._metrics.role_changed(self._name, worker)

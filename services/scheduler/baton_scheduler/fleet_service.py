@@ -166,4 +166,5 @@ def _worker_of(hello: fleet_pb2.Hello) -> Worker:
         address=hello.address,
         pid=hello.pid,
         device=hello.device,
+        block_bytes=hello.block_bytes,
     )

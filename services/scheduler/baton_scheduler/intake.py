@@ -151,7 +151,7 @@ def _refuse_early(offer: Offer, call: Sequence[Asked], origin: Origin, journal: 
     """Before anything is tokenised, if no pool that the call could go to would take it."""
     tenant = origin.caller.tenant
     tenant.check(time.monotonic(), len(call))
-    pools = [offer.pools[name] for name in pools_open_to(offer.rules, tenant.name)]
+    pools = [offer.pools[name] for name in sorted(pools_open_to(offer.rules, tenant.name))]
     staffed = [pool for pool in pools if pool.dispatcher.usable]
     for tried, pool in enumerate(staffed, 1):
         try:
@@ -196,6 +196,9 @@ def _conversation(asked: Asked, request: ValidRequest, origin: Origin) -> bytes:
         return origin.session.encode(errors="replace")
     if asked.input.chat is None:
         return array("I", request.prompt_ids).tobytes()
-    opening = itertools.takewhile(lambda message: message.role != "assistant", asked.input.chat.messages)
-    greeted = next((message.content for message in asked.input.chat.messages if message.role == "user"), "")
-    return json.dumps([[message.content for message in opening], greeted]).encode()
+    opening = []
+    for message in asked.input.chat.messages:
+        opening.append(message.content)
+        if message.role == "user":
+            break
+    return json.dumps(opening).encode()
