@@ -86,6 +86,9 @@ class WorkerSettings:
     allowed_gpus: str | None = setting(
         None, "The GPUs that may be claimed, by number or UUID, such as `0,1,4-7`. Unset: all."
     )
+    pool: str | None = setting(
+        None, "The pool that this worker belongs to, from the scheduler's --config. Unset: `default`."
+    )
 
 
 @dataclass(frozen=True)
