@@ -24,7 +24,7 @@ def fitted_workers(status: GetStatusResponse) -> list[WorkerStatus]:
     if not workers:
         raise StartError(
             "No worker of that server has generated enough to know what its steps cost; send it some traffic first, "
-            "as with `baton bench --workload mix`."
+            "with short and long prompts, in small and large batches."
         )
     if len(kinds := {(worker.hardware, worker.dtype) for worker in status.workers}) > 1:
         listed = ", ".join(sorted(f"{hardware} in {dtype}" for hardware, dtype in kinds))
