@@ -11,10 +11,12 @@ x-service: &service
 
 x-environment: &environment
   BATON_MODEL: ${BATON_MODEL:-Qwen/Qwen3-8B}
+  BATON_HOST: 0.0.0.0
   BATON_DRAIN_TIMEOUT: ${BATON_DRAIN_TIMEOUT:-30}
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-http://jaeger:4317}
   HF_TOKEN_PATH: /run/secrets/hf_token
-  # These keep the secrets of .env out of `docker inspect`.
+  # These keep the secrets of .env from services that do not need them as variables.
+  BATON_API_KEY: ""
   HF_TOKEN: ""
   GRAFANA_PASSWORD: ""
 
@@ -72,7 +74,13 @@ services:
       <<: *environment
       BATON_GRPC_PORT: "50051"
       BATON_HTTP_PORT: "8000"
-    volumes: [models:/models]
+      BATON_PLACEMENT: ${BATON_PLACEMENT:-}
+      BATON_API_KEY: ${BATON_API_KEY:-}
+      BATON_CONFIG: ${BATON_CONFIG:-${BATON_CONFIG_DIR:+/etc/baton/config.yaml}}
+    volumes:
+      - models:/models
+      # A folder, as a mounted file would not show what an editor saves in its place. Unset, nothing is there.
+      - {type: bind, source: "${BATON_CONFIG_DIR:-/dev/null}", target: /etc/baton, read_only: true}
     ports:
       - ${BATON_PUBLISH_GRPC:-127.0.0.1:50051}:50051
       - ${BATON_PUBLISH_HTTP:-127.0.0.1:8000}:8000

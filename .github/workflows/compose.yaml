@@ -12,6 +12,7 @@ permissions:
 env:
   COMPOSE_FILE: compose.yaml:compose.cpu.yaml
   COMPOSE_PROFILES: monitoring
+  BATON_PLACEMENT: split # `auto` would not hand off so short a prompt
   BATON_THREADS: "1"
 
 defaults:

@@ -12,6 +12,9 @@ model:
   tokenSecret: "" # a Secret whose key `token` opens gated models
   volumeClaim: "" # a ReadWriteMany claim for /models; empty: each pod downloads its own copy
 
+apiKeySecret: "" # a Secret whose key `keys` holds the keys that clients must send, separated by spaces or lines
+configSecret: "" # a Secret with `config.yaml` (docs/tenants.md) and the key files that it names
+
 # paired: each pod is a whole Baton, whose workers hand off over CUDA IPC.
 # separate: one scheduler and a pod for each worker, which hand off over RDMA.
 layout: paired

@@ -1,14 +1,26 @@
-# Each alert is about one scheduler. `namespace` is there on Kubernetes, for routing.
+# Each alert is about one scheduler, or one of its models or pools. `namespace` is there on Kubernetes, for routing.
 groups:
   - name: baton-fleet
     rules:
+      # A new pod downloads its model before it answers, which is no trouble while another of its Service does.
       - alert: BatonDown
-        expr: up{job="baton"} == 0
+        expr: >
+          up{job="baton"} == 0
+          unless (max_over_time(up{job="baton"}[1d]) == 0 and on (namespace, service) up{job="baton"} == 1)
         for: 2m
         labels: { severity: critical }
         annotations:
           summary: The scheduler at {{ $labels.instance }} does not answer.
           runbook: docs/runbook.md#batondown
+
+      # On Kubernetes, a pod that cannot be placed is no target, and so is never down.
+      - alert: BatonMissing
+        expr: absent(up{job="baton"})
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Prometheus knows of no scheduler.
+          runbook: docs/runbook.md#batonmissing
 
       - alert: BatonNotServing
         expr: baton:serving{job="baton"} == 0
@@ -24,6 +36,14 @@ groups:
         annotations:
           summary: The scheduler at {{ $labels.instance }} restarted {{ $value }} times in 30 minutes.
           runbook: docs/runbook.md#batonrestarting
+
+      - alert: BatonConfigRefused
+        expr: baton:config_valid{job="baton"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The scheduler at {{ $labels.instance }} has refused a change of its config.
+          runbook: docs/runbook.md#batonconfigrefused
 
       - alert: BatonWorkerLost
         expr: sum by (namespace, instance, model_name, role) (increase(baton:workers_lost_total{job="baton"}[15m])) > 0
@@ -51,7 +71,7 @@ groups:
       - alert: BatonIdleGpu
         expr: >
           avg_over_time(baton:gpu_compute_utilization{job="baton"}[2m]) < 0.2
-          and on (namespace, instance, model_name) vllm:num_requests_waiting{job="baton"} > 0
+          and on (namespace, instance, model_name, pool) vllm:num_requests_waiting{job="baton"} > 0
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -71,7 +91,7 @@ groups:
       # Long prompts take long by nature.
       - alert: BatonSlowFirstToken
         expr: >
-          histogram_quantile(0.95, sum by (namespace, instance, model_name, le) (
+          histogram_quantile(0.95, sum by (namespace, instance, model_name, pool, le) (
             rate(vllm:time_to_first_token_seconds_bucket{job="baton", prompt_length!="long"}[5m])
           )) > 2
         for: 10m
@@ -82,7 +102,7 @@ groups:
 
       - alert: BatonSlowStreams
         expr: >
-          histogram_quantile(0.95, sum by (namespace, instance, model_name, le) (
+          histogram_quantile(0.95, sum by (namespace, instance, model_name, pool, le) (
             rate(vllm:inter_token_latency_seconds_bucket{job="baton"}[5m])
           )) > 0.1
         for: 10m
@@ -93,8 +113,8 @@ groups:
 
       - alert: BatonPreemptions
         expr: >
-          sum by (namespace, instance, model_name) (rate(vllm:num_preemptions_total{job="baton"}[5m]))
-          / sum by (namespace, instance, model_name) (rate(vllm:request_success_total{job="baton"}[5m]))
+          sum by (namespace, instance, model_name, pool) (rate(vllm:num_preemptions_total{job="baton"}[5m]))
+          / sum by (namespace, instance, model_name, pool) (rate(vllm:request_success_total{job="baton"}[5m]))
           > 0.05
         for: 10m
         labels: { severity: warning }
@@ -116,8 +136,12 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail through no fault of their callers."
           runbook: docs/runbook.md#batonerrors
 
+      # A tenant at its own rate limit is no sign of overload.
       - alert: BatonOverloaded
-        expr: sum by (namespace, instance, model_name) (rate(vllm:admission_rejections_total{job="baton"}[2m])) > 0
+        expr: >
+          sum by (namespace, instance, model_name) (
+            rate(vllm:admission_rejections_total{job="baton", reason!="rate_limit"}[2m])
+          ) > 0
         for: 5m
         labels: { severity: warning }
         annotations:

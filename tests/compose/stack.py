@@ -73,6 +73,8 @@ class Stack(contextlib.ExitStack):
 
     def _volume(self, volume):
         """A new one starts as a copy of the image's folder, with its owner."""
+        if volume["type"] == "bind":
+            return volume["source"]
         if not (place := self.folder / volume["source"]).exists():
             run("cp", "--archive", f"{self.image.root}{volume['target']}", place)
         return place

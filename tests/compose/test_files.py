@@ -9,7 +9,7 @@ import pytest
 
 from baton import settings
 from tests.compose.stack import resolve
-from tests.support.programs import ROOT, run
+from tests.support.programs import ROOT, run, snippets
 
 pytestmark = pytest.mark.interop
 
@@ -33,7 +33,7 @@ def test_every_file_resolves_with_no_variables_and_stays_on_loopback(tmp_path, o
         assert service["healthcheck"]["test"]
         assert re.search(r":(local|v?\d+\.\d+\.\d+)$", service["image"])
         for bind in (volume for volume in service["volumes"] if volume["type"] == "bind"):
-            assert (ROOT / Path(bind["source"]).relative_to(tmp_path)).exists()
+            assert Path(bind["source"].replace(str(tmp_path), str(ROOT))).exists()
         # Compose would refuse to start with a secret whose variable is unset.
         assert all("file" in project["secrets"][use["source"]] for use in service.get("secrets", []))
 
@@ -62,6 +62,25 @@ def test_secrets_of_dotenv_are_in_no_variable_of_batons(tmp_path):
         assert service["environment"]["HF_TOKEN_PATH"] == f"/run/secrets/{use['target']}"
 
 
+def test_only_the_scheduler_gets_the_keys_and_the_config(tmp_path):
+    services = resolve(tmp_path, "compose.yaml", dotenv="BATON_API_KEY=hush\nBATON_CONFIG_DIR=mine\n")["services"]
+    assert [name for name in services if "hush" in json.dumps(services[name])] == ["scheduler"]
+    [bind] = [volume for volume in services["scheduler"]["volumes"] if volume["type"] == "bind"]
+    assert bind["source"] == str(tmp_path / "mine")
+    assert services["scheduler"]["environment"]["BATON_CONFIG"] == f"{bind['target']}/config.yaml"
+
+
+def test_the_manuals_further_worker_is_like_the_others(tmp_path):
+    [override] = snippets("deployment.md", "yaml", "")
+    for name, text in {"compose.yaml": (ROOT / "compose.yaml").read_text(), "override.yaml": override}.items():
+        (tmp_path / name).write_text(text)
+    services = resolve(tmp_path, tmp_path / "compose.yaml", tmp_path / "override.yaml")["services"]
+    decode, canary = services["decode"], services["canary"]
+    assert canary.pop("environment").items() - decode.pop("environment").items() == {("BATON_POOL", "canary")}
+    assert canary == decode
+    assert "canary" in services["scheduler"]["depends_on"]
+
+
 def test_dotenv_reaches_the_services(tmp_path):
     dotenv = "BATON_PUBLISH_GRPC=0.0.0.0:6000\nBATON_DRAIN_TIMEOUT=100\nBATON_PLACEMENT=colocate\nBATON_DECODE=6\n"
     project = resolve(tmp_path, "compose.yaml", dotenv=dotenv)
@@ -73,7 +92,8 @@ def test_dotenv_reaches_the_services(tmp_path):
 
 def test_the_example_shows_every_variable_with_a_value_that_resolves(tmp_path):
     files = "".join(path.read_text() for path in ROOT.glob("compose*.yaml"))
-    assert set(re.findall(r"^#(\w+)=", EXAMPLE, re.MULTILINE)) == {*re.findall(r"\$\{(\w+)", files), "COMPOSE_FILE"}
+    used = {*re.findall(r"\$\{(\w+)", files), "COMPOSE_FILE"} - {"BATON_CONFIG"}  # a path inside the container
+    assert set(re.findall(r"^#(\w+)=", EXAMPLE, re.MULTILINE)) == used
     project = resolve(tmp_path, "compose.yaml", dotenv=re.sub(r"^#(?=\w)", "", EXAMPLE, flags=re.MULTILINE))
     assert project["services"]["decode"]["environment"]["BATON_ALLOWED_GPUS"] == "0,1,4-7"
 

@@ -23,7 +23,15 @@ from tests.support.hub import TOKEN, Handler, Hub, Repository
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(1200)]
 
 MODEL = "maker/gated"
-VARIABLES = {"BATON_MODEL": MODEL, "HF_TOKEN": TOKEN, "HF_ENDPOINT": "http://hub:8080", "BATON_THREADS": "1"}
+VARIABLES = {
+    "BATON_MODEL": MODEL,
+    "HF_TOKEN": TOKEN,
+    "HF_ENDPOINT": "http://hub:8080",
+    "BATON_THREADS": "1",
+    "BATON_PLACEMENT": "split",
+    "BATON_API_KEY": "of-the-operator",
+    "BATON_CONFIG_DIR": "./config",
+}
 
 
 class HeldDownloads(Handler):
@@ -37,10 +45,10 @@ class HeldDownloads(Handler):
 class SlowHub(Hub):
     """Sends no weights until it is released."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, gated=True):
         super().__init__()
         self.RequestHandlerClass, self.downloads, self.released = HeldDownloads, Counter(), threading.Event()
-        self.repositories[MODEL] = Repository(gated=True)
+        self.repositories[MODEL] = Repository(gated=gated)
         self.repositories[MODEL].push({path.name: path.read_bytes() for path in folder.iterdir()})
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -73,7 +81,20 @@ def test_the_image_is_not_root_and_can_compile_what_triton_does(image):
     image.shell("rm /cache/launcher.so")
 
 
+def test_the_scheduler_starts_with_no_token_key_or_config(image, tiny_model, tmp_path):
+    """Their mounts are then /dev/null, and their variables empty."""
+    project = resolve(tmp_path, "compose.yaml", dotenv=f"BATON_MODEL={MODEL}\nHF_ENDPOINT=http://hub:8080\n")
+    with Stack(image, tmp_path) as stack:
+        stack.callback(stack.enter_context(stack.outside(lambda: SlowHub(tiny_model, gated=False))).shutdown)
+        scheduler = stack.start(project, "scheduler", {})
+        scheduler.wait_for_output("is listening")
+        assert json.loads(scheduler.execute("baton", "status", "--json").stdout)["model"] == MODEL
+
+
 def test_the_cpu_stack_downloads_once_and_answers_through_the_split_path(image, tiny_model, tmp_path):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/config.yaml").write_text("version: 1\ntenants: {search: {key_files: [search.keys]}}")
+    (tmp_path / "config/search.keys").write_text("of-search")
     dotenv = "".join(f"{name}={value}\n" for name, value in VARIABLES.items())
     project = resolve(tmp_path, "compose.yaml", "compose.cpu.yaml", dotenv=dotenv)
     with Stack(image, tmp_path) as stack, Collector() as collector:
@@ -96,17 +117,17 @@ def test_the_cpu_stack_downloads_once_and_answers_through_the_split_path(image, 
         assert len({os.readlink(f"/proc/{container.pid}/ns/net") for container in everyone}) == len(everyone)
 
         body = json.dumps({"model": MODEL, "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}).encode()
-        request = urllib.request.Request(
-            f"http://{scheduler.address}:8000/v1/completions", body, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json", "Authorization": "Bearer of-search"}
+        request = urllib.request.Request(f"http://{scheduler.address}:8000/v1/completions", body, headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         reply = stack.outside(lambda: json.load(direct.open(request, timeout=60)))
         route = reply["route"]
-        assert (reply["usage"]["completion_tokens"], route["transport"]) == (8, "nixl")
+        assert (reply["usage"]["completion_tokens"], route["transport"], route["tenant"]) == (8, "nixl", "search")
         assert route["prefill_worker"].startswith("prefill")
         assert route["decode_worker"].startswith("decode")
         wait_for(lambda: len({service for service, _ in collector.trace(route["trace_id"])}) == 3, "no whole trace")
         assert list((tmp_path / "kernels").iterdir())
+        assert "GB/s" in scheduler.execute("baton", "status").stdout
 
         # The scheduler's container is Docker's default one, and the doctor must tell it from a worker's.
         assert "does not share its PID or IPC" in scheduler.execute("baton", "doctor").stdout

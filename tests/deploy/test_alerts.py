@@ -29,10 +29,15 @@ def latencies(metric, fast, slow, *, slow_percent, labels=""):
 # One value a minute, in promtool's notation: `1x3` is four ones, and `0+2x3` is 0 2 4 6.
 TROUBLES = {
     "BatonDown": ({"up{}": "1x25 0x4"}, "The scheduler at scheduler:8000 does not answer."),
+    "BatonMissing": ({"up{}": "1x15 stale"}, "Prometheus knows of no scheduler."),
     "BatonNotServing": ({"baton:serving{}": "1x20 0x9"}, "No request for qwen can be served."),
     "BatonRestarting": (
         {"process_start_time_seconds{}": "1x9 2x9 3x10"},
         "The scheduler at scheduler:8000 restarted 2 times in 30 minutes.",
+    ),
+    "BatonConfigRefused": (
+        {"baton:config_valid{}": "1x25 0x4"},
+        "The scheduler at scheduler:8000 has refused a change of its config.",
     ),
     "BatonWorkerLost": (
         {'baton:workers_lost_total{role="decode"}': "0x28 1x1"},
@@ -75,6 +80,8 @@ HARMLESS = {
     "no traffic": {WAITING: "0x30", GPU: "0x30", FINISHED: "0x30", errors("server"): "0x30"},
     "bursts": {WAITING: "9x3 0 " * 6, GPU: "0.1x30"},
     "a burst of refusals": {"vllm:admission_rejections_total{}": "0x9 500x20"},
+    "a tenant at its rate limit": {'vllm:admission_rejections_total{reason="rate_limit"}': "0+120x30"},
+    "a config that is mended at once": {"baton:config_valid{}": "1x9 0 1x19"},
     "a worker lost long ago": {'baton:workers_lost_total{role="decode"}': "3x30"},
     "a peer that is still loading": {'baton:workers{role="prefill",state="unpaired"}': "1x10 0x19"},
     "good links": {'baton:links{state="ok"}': "4x30", 'baton:links{state="slow"}': "0x30"},
@@ -87,9 +94,15 @@ HARMLESS = {
 }
 
 
-def promtool_test(folder, series, job="baton", **checks):
-    target = f'{{job="{job}",instance="scheduler:8000",model_name="qwen",'
-    inputs = [{"series": name.replace("{", target), "values": values.strip()} for name, values in series.items()]
+def promtool_test(folder, series, job="baton", others=None, **checks):
+    """`series` are those of one scheduler, which is up unless they say otherwise. `others` have their own labels."""
+
+    def of_target(name, job):
+        return name.replace("{", f'{{job="{job}",instance="scheduler:8000",model_name="qwen",')
+
+    series = {of_target(name, job): values for name, values in series.items()}
+    series = {of_target("up{}", "baton"): "1x30"} | series | (others or {})
+    inputs = [{"series": name, "values": values.strip()} for name, values in series.items()]
     test, file = {"interval": "1m", "input_series": inputs} | checks, folder / "test.yml"
     file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
     run("promtool", "test", "rules", file)
@@ -115,7 +128,8 @@ def test_trouble_fires_its_alert(alert, tmp_path):
     own = {"BatonIdleGpu": {"worker": "decode-0"}, "BatonSlowLink": {"state": "slow"}}.get(alert, {})
     own |= dict(re.findall(r'(role)="(\w+)"', "".join(series)))
     job = {} if "sum by" in RULES[alert]["expr"] else {"job": "baton"}
-    labels = {"instance": "scheduler:8000", "model_name": "qwen"} | job | own | RULES[alert]["labels"]
+    target = {} if alert == "BatonMissing" else {"instance": "scheduler:8000", "model_name": "qwen"}
+    labels = target | job | own | RULES[alert]["labels"]
     expected = {"exp_labels": labels, "exp_annotations": RULES[alert]["annotations"] | {"summary": summary}}
     check = {"alertname": alert, "eval_time": f"{MINUTES}m", "exp_alerts": [expected]}
     promtool_test(tmp_path, series, alert_rule_test=[check])
@@ -130,6 +144,27 @@ def test_nothing_fires_for(case, tmp_path):
 @pytest.mark.interop
 def test_a_busy_gpu_is_not_idle_while_requests_wait(tmp_path):
     promtool_test(tmp_path, {WAITING: "7x30", GPU: "0.9x30"}, promql_expr_test=never_fires("BatonIdleGpu"))
+
+
+@pytest.mark.interop
+def test_a_gpu_is_not_idle_for_the_queue_of_another_pool(tmp_path):
+    series = {
+        'vllm:num_requests_waiting{pool="default"}': "7x30",
+        'baton:gpu_compute_utilization{pool="spare"}': "0x30",
+    }
+    promtool_test(tmp_path, series, promql_expr_test=never_fires("BatonIdleGpu"))
+
+
+@pytest.mark.interop
+def test_a_pod_is_down_only_if_it_has_answered_or_none_does(tmp_path):
+    def check(first, second):
+        others = {'up{job="baton",instance="second:8000"}': second}
+        promtool_test(tmp_path, {"up{}": first}, others=others, promql_expr_test=never_fires())
+
+    check("1x30", "_x9 0x15 1x5")
+    for first, second in ("1x30", "1x9 0x20"), ("0x30", "0x30"):
+        with pytest.raises(AssertionError, match="BatonDown"):
+            check(first, second)
 
 
 @pytest.mark.interop

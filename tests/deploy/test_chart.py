@@ -19,6 +19,8 @@ SEPARATE = {"layout": "separate", "separate": {"rdma": {"resource": "rdma/shared
 EVERYTHING = {
     "image": {"repository": "registry.example/baton", "tag": "1", "pullSecrets": ["registry"]},
     "model": {"name": "/models/it's: #1", "revision": "1234567", "tokenSecret": "hub", "volumeClaim": "models"},
+    "apiKeySecret": "keys",
+    "configSecret": "tenants",
     "gpu": {"runtimeClassName": "nvidia"},
     "flags": {
         "common": {"max-model-len": 8192, "log-level": "debug"},
@@ -40,6 +42,7 @@ EVERYTHING = {
 LAYOUTS = {
     "paired": {},
     "paired-everything": EVERYTHING | {"paired": {"prefill": 3, "decode": 5}},
+    "paired-one-gpu": {"paired": {"prefill": 0}},
     "paired-cpu": {"gpu": {"enabled": False}},
     "separate": SEPARATE,
     "separate-everything": EVERYTHING | SEPARATE,
@@ -142,6 +145,13 @@ def test_values_arrive_as_they_were_written(monkeypatch):
     assert {name: settings[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize("layout", ["paired-everything", "separate-everything"])
+def test_only_a_scheduler_gets_the_keys_and_the_config(layout):
+    for name, pod in pods(render(LAYOUTS[layout])).items():
+        for secret in ("keys", "tenants"):
+            assert (f'"{secret}"' in json.dumps(pod)) is (name in ("baton-paired", "baton-scheduler"))
+
+
 def test_the_command_line_refuses_a_flag_in_the_wrong_group(monkeypatch):
     scheduler = pods(render(SEPARATE | {"flags": {"common": {"max-num-seqs": 8}}}))["baton-scheduler"]
     with pytest.raises(Exception, match="No such option: --max-num-seqs"):
@@ -221,7 +231,8 @@ def test_pods_run_as_the_images_user_with_its_folders_writable():
         ({"modell": {}}, "modell"),
         ({"paired": {"replicas": -1}}, "paired/replicas"),
         ({"paired": {"prefill": 0, "decode": 0}}, "would have no worker"),
-        ({"paired": {"decode": 0}}, "split placement needs both"),
+        ({"paired": {"decode": 0}, "flags": {"scheduler": {"placement": "split"}}}, "split placement needs both"),
+        ({"flags": {"scheduler": {"api-key": "hush"}}}, "use apiKeySecret"),
         ({"drainSeconds": "2m"}, "drainSeconds"),
         ({"otlpEndpoint": "jaeger"}, "otlpEndpoint"),
         ({"env": [{"name": "A", "value": 1}]}, "env/0/value"),

@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.chart import command_line, container_of, pods, render
 from tests.support.cluster import DEADLINE_S, START_DEADLINE_S, Client, Process, free_port, wait_for
+from tests.support.web import Web
 
 pytestmark = pytest.mark.interop
 
@@ -17,9 +18,11 @@ pytestmark = pytest.mark.interop
 class Container:
     """Each of its ports is moved to a free one on loopback, by flags that follow its own."""
 
-    def __init__(self, pod, stack, scheduler_address=None):
+    def __init__(self, pod, stack, scheduler_address=None, secrets=None):
+        """`secrets` is a folder that stands for /etc/baton."""
         self._spec = container_of(pod)
         arguments, env = command_line(self._spec)
+        arguments = [argument.replace("/etc/baton", str(secrets)) for argument in arguments]
         self._ports = {}
         for port in self._spec["ports"]:
             self._ports[port["name"]] = self._ports[port["containerPort"]] = free_port()
@@ -30,6 +33,7 @@ class Container:
         del env["HOME"]  # a folder of the pod's
         self.process = stack.enter_context(Process(*arguments, env=env))
         self.address = f"127.0.0.1:{self._ports['grpc']}"
+        self.url = f"http://127.0.0.1:{self._ports.get('http')}"
 
     def passes(self, probe):
         try:
@@ -49,9 +53,10 @@ class Container:
         wait_for(lambda: self.passes(probe), self.process.output, START_DEADLINE_S)
 
 
-def cpu_pods(layout, model):
-    flags = {"worker": {"threads": 1, "kv-cache-tokens": 4096}}
-    return pods(render({"layout": layout, "model": {"name": str(model)}, "gpu": {"enabled": False}, "flags": flags}))
+def cpu_pods(layout, model, **values):
+    flags = {"scheduler": {"placement": "split"}, "worker": {"threads": 1, "kv-cache-tokens": 4096}}
+    values |= {"layout": layout, "model": {"name": str(model)}, "gpu": {"enabled": False}, "flags": flags}
+    return pods(render(values))
 
 
 def assert_a_stream_outlasts_sigterm(front):
@@ -71,6 +76,19 @@ def test_a_paired_pod_serves_and_drains(tiny_model):
         for probe in ("startup", "liveness", "readiness"):
             pod.wait_for(probe)
         assert_a_stream_outlasts_sigterm(pod)
+
+
+def test_keys_close_the_routes_but_not_the_probes(tiny_model, tmp_path):
+    (tmp_path / "config.yaml").write_text("version: 1\ntenants: {search: {key_files: [search.keys]}}")
+    (tmp_path / "search.keys").write_text("of-search")
+    templates = cpu_pods("separate", tiny_model, apiKeySecret="keys", configSecret="tenants")
+    with ExitStack() as stack:
+        scheduler = Container(templates["baton-scheduler"], stack, secrets=tmp_path)
+        scheduler.wait_for("startup")
+        assert scheduler.passes("liveness")
+        web = stack.enter_context(Web(scheduler.url))
+        for key, status in {"secret": 200, "of-search": 200, "other": 401}.items():
+            assert web.get("/status", headers={"authorization": f"Bearer {key}"}).status_code == status
 
 
 def test_separate_pods_are_alive_alone_and_ready_together(tiny_model):

@@ -89,7 +89,7 @@ def send_traffic(baton):
 def prometheus(tiny_model, tmp_path_factory):
     require("prometheus")
     with ExitStack() as stack:
-        flags = ("--device", "cpu", "--kv-cache-tokens", 4096, "--served-model-name", "tiny")
+        flags = ("--device", "cpu", "--kv-cache-tokens", 4096, "--served-model-name", "tiny", "--placement", "split")
         baton = stack.enter_context(Cluster(tiny_model, *flags))
         prometheus = start_prometheus(stack, tmp_path_factory.mktemp("prometheus"), baton.url.removeprefix("http://"))
         prometheus.wait_for_a_scrape()

@@ -10,7 +10,7 @@ from tests.support.cluster import Cluster
 
 pytestmark = pytest.mark.gpu
 
-FLAGS = ("--load-format", "dummy", "--max-model-len", 8192, "--gpu-memory-utilization", 0.5)
+FLAGS = ("--load-format", "dummy", "--max-model-len", 8192, "--gpu-memory-utilization", 0.5, "--placement", "split")
 
 
 def link_check(model, env):

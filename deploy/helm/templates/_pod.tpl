@@ -22,6 +22,9 @@
 - --host=0.0.0.0
 - --grpc-port=50051
 - --http-port=8000
+{{- if .Values.configSecret }}
+- --config=/etc/baton/config.yaml
+{{- end }}
 {{- include "baton.flags" .Values.flags.scheduler }}
 {{- end }}
 
@@ -31,7 +34,7 @@
 {{- include "baton.flags" .Values.flags.worker }}
 {{- end }}
 
-{{/* What the specs of all pods share. */}}
+{{/* What the specs of all pods share. Here and in baton.container, `hasScheduler` may be added to the root. */}}
 {{- define "baton.pod" -}}
 automountServiceAccountToken: false
 # Otherwise a Service named baton-http, say, would set BATON_HTTP_PORT.
@@ -60,6 +63,9 @@ volumes:
     secret:
       secretName: {{ quote . }}
       items: [{ key: token, path: token }]
+  {{- end }}
+  {{- if and .hasScheduler .Values.configSecret }}
+  - { name: config, secret: { secretName: {{ quote .Values.configSecret }} } }
   {{- end }}
 {{- end }}
 
@@ -91,6 +97,9 @@ env:
   {{- if .Values.model.tokenSecret }}
   - { name: HF_TOKEN_PATH, value: /run/secrets/hub/token }
   {{- end }}
+  {{- if and .hasScheduler .Values.apiKeySecret }}
+  - { name: BATON_API_KEY, valueFrom: { secretKeyRef: { name: {{ quote .Values.apiKeySecret }}, key: keys } } }
+  {{- end }}
   {{- with .Values.otlpEndpoint }}
   - { name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }} }
   - { name: OTEL_RESOURCE_ATTRIBUTES, value: "k8s.namespace.name={{ $.Release.Namespace }},k8s.pod.name=$(POD_NAME)" }
@@ -106,6 +115,9 @@ volumeMounts:
   {{- if .Values.model.tokenSecret }}
   - { name: token, mountPath: /run/secrets/hub, readOnly: true }
   {{- end }}
+  {{- if and .hasScheduler .Values.configSecret }}
+  - { name: config, mountPath: /etc/baton, readOnly: true } # whole: under a subPath, no change would arrive
+  {{- end }}
 {{- end }}
 
 {{/* Of a container that holds a scheduler. /health needs workers, so it cannot be the sign of life. */}}
@@ -114,12 +126,12 @@ ports:
   - { name: http, containerPort: 8000 }
   - { name: grpc, containerPort: 50051 }
 startupProbe:
-  httpGet: { path: /status, port: http }
+  httpGet: { path: /health/live, port: http }
   periodSeconds: 5
   timeoutSeconds: 5
   failureThreshold: {{ div .Values.startupSeconds 5 }}
 livenessProbe:
-  httpGet: { path: /status, port: http }
+  httpGet: { path: /health/live, port: http }
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6

@@ -3,6 +3,7 @@
 {{- $setBy := dict
   "model" "model.name" "revision" "model.revision" "drain-timeout" "drainSeconds" "device" "gpu.enabled"
   "prefill" "paired.prefill" "decode" "paired.decode" "grpc-port" "service.grpcPort" "http-port" "service.httpPort"
+  "api-key" "apiKeySecret" "config" "configSecret"
   "host" "" "worker-port" "" "worker-id" "" "scheduler-address" "" }}
 {{- range $group, $flags := .Values.flags }}
 {{- range $name, $_ := $flags }}
@@ -18,7 +19,7 @@
 {{- if not (or .Values.paired.prefill .Values.paired.decode) }}
 {{- fail "a pod would have no worker; raise paired.prefill or paired.decode" }}
 {{- end }}
-{{- if and (not (and .Values.paired.prefill .Values.paired.decode)) (eq (.Values.flags.scheduler.placement | default "split") "split") }}
-{{- fail "split placement needs both paired.prefill and paired.decode; add a worker or set flags.scheduler.placement=colocate" }}
+{{- if and (not (and .Values.paired.prefill .Values.paired.decode)) (eq (toString .Values.flags.scheduler.placement) "split") }}
+{{- fail "split placement needs both paired.prefill and paired.decode; add a worker or remove flags.scheduler.placement" }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- if eq .Values.layout "paired" }}
 {{- $these := dict "root" . "component" "paired" }}
+{{- $withScheduler := merge (dict "hasScheduler" true) . }}
 {{- $values := .Values.paired }}
 {{- $devices := dict }}
 {{- if .Values.gpu.enabled }}
@@ -19,8 +20,10 @@ spec:
       labels: {{- include "baton.selector" $these | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      {{- include "baton.pod" . | nindent 6 }}
+      {{- include "baton.pod" $withScheduler | nindent 6 }}
       {{- include "baton.workerNodes" . | nindent 6 }}
+      # So that `baton up` is not process 1, which would ignore SIGTERM while it downloads the model.
+      shareProcessNamespace: true
       # One container: a device plugin gives each container GPUs of its own, and CUDA IPC needs a worker to see its
       # peer's. The scheduler is in it too, so that no hand-off leaves the pod.
       containers:
@@ -33,6 +36,6 @@ spec:
             {{- include "baton.schedulerFlags" . | nindent 12 }}
             {{- include "baton.workerFlags" . | nindent 12 }}
           resources: {{ merge (dict "limits" $devices) $values.resources | toJson }}
-          {{- include "baton.container" . | nindent 10 }}
+          {{- include "baton.container" $withScheduler | nindent 10 }}
           {{- include "baton.frontPortsAndProbes" . | nindent 10 }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- if eq .Values.layout "separate" }}
 {{- $these := dict "root" . "component" "scheduler" }}
+{{- $withScheduler := merge (dict "hasScheduler" true) . }}
 {{- $values := .Values.separate.scheduler }}
 apiVersion: apps/v1
 kind: Deployment
@@ -18,7 +19,7 @@ spec:
       labels: {{- include "baton.selector" $these | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      {{- include "baton.pod" . | nindent 6 }}
+      {{- include "baton.pod" $withScheduler | nindent 6 }}
       nodeSelector: {{ toJson $values.nodeSelector }}
       tolerations: {{ toJson $values.tolerations }}
       containers:
@@ -28,7 +29,7 @@ spec:
             {{- include "baton.commonFlags" . | nindent 12 }}
             {{- include "baton.schedulerFlags" . | nindent 12 }}
           resources: {{ toJson $values.resources }}
-          {{- include "baton.container" . | nindent 10 }}
+          {{- include "baton.container" $withScheduler | nindent 10 }}
           {{- include "baton.frontPortsAndProbes" . | nindent 10 }}
 ---
 # What workers dial. The scheduler is not ready until they have.
