@@ -254,7 +254,8 @@ class Dispatcher:
             self._take_turns(now_s)
             self._look_s = now_s + LOOK_AGAIN_S
         admission.pace.note_queue(now_s, waiting=self._queue.count > 0)
-        if tunings := self.fleet.tune(now_s, queued=self._queue.count, step_tokens=admission.shares.step_tokens):
+        step_tokens = admission.shares.shield.prompt_tokens if admission.shares.shield else None
+        if tunings := self.fleet.tune(now_s, queued=self._queue.count, step_tokens=step_tokens):
             self._next.tunings.extend(tunings)
             self._look_s, self._look_owed = now_s, self._queue.count > 0
         decision, self._next = self._next, Decision([], [], [], [], [])

@@ -1,33 +1,45 @@
 """Who holds the workers' seats, who is held back for whose sake, and who must give a seat up."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
 from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.lines import Line, Ticket
+from baton_scheduler.policy.room import streams_s
 from baton_scheduler.policy.rules import AGED_S
 from baton_scheduler.policy.tenants import Tenant
+from baton_scheduler.policy.workers import Worker
 
-FLOOD_REQUESTS = 4  # a tenant floods once so many of its requests wait, and at least one for each worker
-FLOOD_S = 5.0  # and for so long afterwards
+# A tenant floods while it has a backlog, is refused, or holds most of the seats of crowded workers.
+FLOOD_REQUESTS = 4  # a backlog is so many, and at least one for each worker
+FLOOD_S = 5.0  # for which it counts as flooding afterwards
 PRESENT_S = 30.0  # after a tenant's last request, for which it is shielded from a flood
 REVIEW_S = 0.1
 
 MAX_PREEMPTIONS = 8  # of one request by the scheduler, so that it ends
 SHARE_RATIO = 2  # a tenant takes seats only from one that would still have had this many times as many
-LEAST_STEP_USE = 0.8  # of a step that is shortened during a flood, the share that goes to prompts and not to overhead
+LEAST_STEP = 4  # times a step's fixed cost, so that shortened steps waste no more than a quarter of the time
+
+
+class Shield(NamedTuple):
+    """What a flood is held to while it could delay other tenants."""
+
+    streams_s: float  # the longest step of streams on a worker that takes prompts too
+    prompt_tokens: int  # the most in a step
 
 
 class Shares:
     def __init__(self, fleet: Fleet) -> None:
-        self.step_tokens: int | None = None  # while a flood could delay others: the most prompt tokens in a step
+        self.shield: Shield | None = None
         self._fleet = fleet
         self._lines: dict[Tenant, Line] = {}
         self._seated: dict[Ticket, None] = {}  # the latest to start last
         self._priorities: Counter[int] = Counter()  # of those
         self._seats = self._short_seats = 0
         self._most_seats = 0.0  # of one line, for each unit of weight, at the last review
-        self._review_s = -float("inf")
+        self._review_s = -math.inf
 
     def line_of(self, tenant: Tenant) -> Line:
         if tenant not in self._lines:
@@ -80,29 +92,33 @@ class Shares:
         return now_s - line.flooded_s <= FLOOD_S or self._is_backed_up(line)
 
     def review(self, now_s: float) -> None:
-        """Forgets tenants that have gone, and sets `step_tokens`."""
+        """Forgets tenants that have gone, and raises or lowers the shield."""
         if now_s < self._review_s:
             return
         self._review_s = now_s + REVIEW_S
         lines = [line for line in self._lines.values() if line.open or now_s - line.arrived_s <= PRESENT_S]
         self._lines = {line.tenant: line for line in lines}
         self._most_seats = max((line.seats / line.weight for line in lines), default=0.0)
+        if len(lines) > 1 and any(map(_is_crowded, self._fleet.usable)):
+            for line in lines:
+                if 2 * line.seats > self._seats:
+                    line.flooded_s = now_s
         flooding = {line for line in lines if self.floods(line, now_s)}
         shielded = [line for line in lines if line not in flooding and now_s - line.arrived_s <= PRESENT_S]
-        self.step_tokens = self._step_tokens(shielded) if flooding and shielded else None
+        self.shield = self._shield(shielded) if flooding and shielded else None
 
     def _is_backed_up(self, line: Line) -> bool:
         return len(line.waiting) >= max(FLOOD_REQUESTS, len(self._fleet.usable))
 
-    def _step_tokens(self, shielded: Collection[Line]) -> int | None:
-        """A prompt waits for the step in progress, which should take no longer than the prompt itself."""
+    def _shield(self, shielded: Collection[Line]) -> Shield | None:
+        """A prompt waits for the step in progress, which should take half as long as the prompt itself."""
         cost = next((worker.cost for worker in self._fleet.usable if worker.cost), None)
         if cost is None or cost.prompt_token_s <= 0:
             return None
-        overhead_tokens = cost.base_s / cost.prompt_token_s
-        least = overhead_tokens * LEAST_STEP_USE / (1 - LEAST_STEP_USE)
-        tokens = max(min(line.typical_prompt for line in shielded) + overhead_tokens, least)
-        return 16 * (int(tokens) // 16 + 1)  # coarse, as each change is an order to every worker
+        prompt_s = cost.base_s + cost.prompt_token_s * min(line.typical_prompt for line in shielded)
+        step_s = max(prompt_s / 2, LEAST_STEP * cost.base_s)
+        tokens = (step_s - cost.base_s) / cost.prompt_token_s
+        return Shield(step_s, 16 * math.ceil(tokens / 16))  # coarse, as each change is an order to every worker
 
     # Preemption.
 
@@ -130,5 +146,9 @@ class Shares:
         line = claimant.line
         # Between tenants that both have a backlog, the queue's order does the sharing, and wastes no work.
         if claimant.yielded or (self.floods(line, now_s) and now_s - line.started_s < AGED_S):
-            return float("inf")
+            return math.inf
         return SHARE_RATIO * (line.seats + len(claimant.progress.waiting)) / line.weight
+
+
+def _is_crowded(worker: Worker) -> bool:
+    return worker.cost is not None and streams_s(worker) > LEAST_STEP * worker.cost.base_s

@@ -11,6 +11,7 @@ from baton_scheduler.policy.need import Need
 from baton_scheduler.policy.placement import Site, Wait
 from baton_scheduler.policy.progress import Placement
 from baton_scheduler.policy.queue import Queue, in_order, most_overdue, turn
+from baton_scheduler.policy.room import streams_s
 from baton_scheduler.policy.rules import QueueRules
 from baton_scheduler.policy.shares import Shares
 
@@ -94,12 +95,14 @@ class Turns:
             yield from islice(in_order(self._queue.lines), LOOKAHEAD)
 
     def _is_held_back(self, need: Need, site: Site, now_s: float) -> bool:
-        """While only floods wait, a worker gets one short step of their prompts at a time, and so stays at hand."""
-        if self._shares.step_tokens is None or not site.prefill.prompts:
+        """While only floods wait, a worker gets no more of them than leaves it at hand for others."""
+        shield = self._shares.shield
+        if shield is None or not all(self._shares.floods(line, now_s) for line in self._queue.lines):
             return False
-        if site.prefill.prompt_tokens + need.known_tokens <= self._shares.step_tokens:
-            return False
-        return all(self._shares.floods(line, now_s) for line in self._queue.lines)
+        if site.prefill.prompts and site.prefill.prompt_tokens + need.known_tokens > shield.prompt_tokens:
+            return True
+        takes_prompts = site.decode is site.prefill or self._fleet.placement != "split"
+        return takes_prompts and site.decode.sequences > 0 and streams_s(site.decode) > shield.streams_s
 
     def _note_start(self, ticket: Ticket, overdue: Ticket | None, blocked: list[Ticket], now_s: float) -> None:
         self._overtakings = 0 if overdue in (None, ticket) else self._overtakings + 1
@@ -109,7 +112,8 @@ class Turns:
             self._claimant = None
 
     def _rank(self, ticket: Ticket, priority: int, now_s: float) -> Rank:
-        gives_way = self._shares.step_tokens is not None and self._shares.floods(ticket.line, now_s)
+        """It may differ between attempts. Workers cannot deadlock, as each attempt has one, and no two requests tie."""
+        gives_way = self._shares.shield is not None and self._shares.floods(ticket.line, now_s)
         return Rank(priority, ticket.progress.record.rank.arrival + BEHIND_ALL * gives_way)
 
     def _claim(self, now_s: float) -> Preempt | None:
