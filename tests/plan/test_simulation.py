@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from baton.core.cost import Shape, StepCost
-from baton_bench.plan.coasting import Coast
+from baton_bench.plan.coasting import CoastingBatcher
 from baton_bench.plan.hardware import Hardware, WorkerSetup
 from baton_bench.plan.simulation import Simulation
 from baton_bench.work.request import Request, Segment, Workload
@@ -22,9 +22,9 @@ def request(prompt_tokens, output_tokens, due_s=0.0, seed=0, **options):
     return Request(due_s, (Segment(seed, prompt_tokens),), output_tokens, **options)
 
 
-def fleet(prefill=0, decode=1, hardware=HARDWARE, setup=SETUP, max_queued=1000, coasts=True):
+def fleet(prefill=0, decode=1, hardware=HARDWARE, setup=SETUP, max_queued=1000, coasts=True, auto=False):
     setups = [replace(setup, role="prefill")] * prefill + [setup] * decode
-    dispatcher = Dispatcher(Fleet("split" if prefill else "colocate"), QueueRules(max_queued))
+    dispatcher = Dispatcher(Fleet("auto" if auto else "split" if prefill else "colocate"), QueueRules(max_queued))
     return Simulation(dispatcher, hardware, setups, coasts=coasts)
 
 
@@ -88,6 +88,14 @@ def test_on_one_cpu_two_streams_slow_each_other_and_a_prefill_beside_one_hardly_
     assert gap_s(request(900, 1, seed=1)) / gap_s() == pytest.approx(1.0, abs=0.02)
 
 
+def test_with_no_core_free_the_services_take_their_time_from_the_steps():
+    def gap_s(streams):
+        simulation = fleet(decode=2, hardware=replace(HARDWARE, crowding=1e-9, services_load=0.4))
+        return run(simulation, [request(16, 20, seed=seed) for seed in range(streams)])[0].gaps_s[5]
+
+    assert gap_s(2) / gap_s(1) == pytest.approx(1.2, abs=0.01)
+
+
 def test_callers_leave_after_so_many_tokens_or_seconds():
     requests = [request(16, 99, cancel_after_tokens=7), request(16, 99, seed=1, cancel_after_s=0.5)]
     by_tokens, by_time = run(fleet(), requests)
@@ -107,17 +115,31 @@ def test_a_fixed_concurrency_sends_each_request_as_another_ends():
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize(("prefill", "decode"), [(0, 3), (2, 2)])
+@pytest.mark.parametrize(("prefill", "decode", "auto"), [(0, 3, False), (2, 2, False), (1, 2, True)])
 def test_coasting_gives_the_same_outcomes_as_stepping_and_every_block_comes_back(
-    prefill, decode, overlaps, monkeypatch
+    prefill, decode, auto, overlaps, monkeypatch
 ):
-    coasts, advance = [], Coast.advance
-    monkeypatch.setattr(Coast, "advance", lambda coast, steps: coasts.append(steps) or advance(coast, steps))
+    def decide_knowing_every_token(simulation):
+        for services in simulation.fleet.values():
+            services.engine.report_tokens()
+        carry_out(simulation)
+
+    def note_coast(batcher, sequence):
+        catch_up(batcher, sequence)
+        coasts.append(batcher.streamed[-1].steps.stop - batcher.streamed[-1].steps.start)
+
+    coasts, catch_up, carry_out = [], CoastingBatcher._catch_up, Simulation._carry_out
+    monkeypatch.setattr(CoastingBatcher, "_catch_up", note_coast)
+    monkeypatch.setattr(Simulation, "_carry_out", decide_knowing_every_token)
     hardware = replace(HARDWARE, overlaps=overlaps, link_bytes_per_s=3e6, message_s=7e-4, front_s=1e-3)
     preemptions = 0
     for seed in range(2):
         requests = list(traffic(seed))
-        simulations = [fleet(prefill, decode, hardware, replace(SETUP, block_count=40), coasts=c) for c in (0, 1)]
+        setup = replace(SETUP, block_count=28)
+        simulations = [fleet(prefill, decode, hardware, setup, coasts=c, auto=auto) for c in (0, 1)]
+        for simulation in simulations:
+            simulation._dispatcher.fleet.finished = lambda *_: None
+            simulation._dispatcher.fleet._used_share = 0.1  # expecting too little, it has to preempt
         stepped, coasted = (sorted(run(each, requests), key=lambda o: o.due_s) for each in simulations)
         for sent, one, other in zip(requests, stepped, coasted, strict=True):
             assert counts(other) == counts(one)
@@ -127,4 +149,4 @@ def test_coasting_gives_the_same_outcomes_as_stepping_and_every_block_comes_back
         for simulation in simulations:
             assert not any(each.engine.batcher.pool.held or each.transfers for each in simulation.fleet.values())
     assert preemptions > 0
-    assert max(coasts) > 20
+    assert max(coasts) > 10

@@ -19,6 +19,8 @@ from baton.core.roster import Roster
 from baton.core.sequence import Part, Sequence
 from baton.core.steps import Delay, PromptChunk, Step, Work
 
+MOST_PASSED_OVER = 16  # steps
+
 
 class Limits(Protocol):
     @property
@@ -218,25 +220,30 @@ class Batcher:
         return prompts
 
     def _share_budget(self, step: _Step, prompts: list[Sequence]) -> None:
-        """The oldest prompt is sure of half of what is left, so none starves. The rest goes to the shortest first."""
+        """The oldest prompt, or one that is starving, is sure of half of what is left. The shortest get the rest."""
         if not prompts:
             return
-        streams = Shape(len(step.chunks), 0, sum(chunk.start + 1 for chunk in step.chunks))
-        budget = self.pace.budget(self._limits.max_num_batched_tokens - len(step.chunks), streams)
-        oldest = prompts[0]
-        kept = budget.set_aside(oldest.planned, _unplanned(oldest))
+        streams = self._streams(step)
+        budget = self.pace.budget(self._limits.max_num_batched_tokens - streams.decodes, streams)
+        first = next((sequence for sequence in prompts if sequence.passed_over >= MOST_PASSED_OVER), prompts[0])
+        kept = budget.set_aside(first.planned, _unplanned(first))
         for sequence in sorted(prompts, key=_unplanned):
-            if sequence is oldest:
+            if sequence is first:
                 budget.add(kept)
+            sequence.passed_over += 1
             if not budget.tokens:
                 continue
             self._roster.skip_cached(sequence)
             start, wanted = sequence.planned, min(_unplanned(sequence), budget.tokens)
-            count = max(budget.affords(start, wanted), min(wanted, LEAST_TOKENS) if sequence is oldest else 0)
+            count = max(budget.affords(start, wanted), min(wanted, LEAST_TOKENS) if sequence is first else 0)
             step.paced |= count < wanted
             if count:
                 step.add(sequence, sequence.token_ids[start : start + count])
                 budget.spend(start, count)
+                sequence.passed_over = 0
+
+    def _streams(self, step: _Step) -> Shape:
+        return Shape(len(step.chunks), 0, sum(chunk.start + 1 for chunk in step.chunks))
 
     def _commit_blocks(self, step: _Step) -> None:
         roster, block_size = self._roster, self._limits.block_size

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import inf, sqrt
 
 from baton.core.cost import Shape, StepCost
-from baton.core.steps import Work
 
 # However late the streams are already, prompts get this much, or they would never end.
 LEAST_SHARE = 0.1  # of the streams' own time
@@ -79,6 +78,7 @@ class Pace:
         target_s = self.step_target_s / sorted(self._misses)[-2]
         return Budget(tokens, max(target_s - streams_s, LEAST_SHARE * streams_s), self.cost)
 
-    def observe(self, work: Work, seconds: float) -> None:
-        if self.cost and work.paced:
-            self._misses.append(seconds / self.cost.step_s(Shape.of(work.plan)))
+    def observe(self, shape: Shape, seconds: float) -> None:
+        """For a step in which a prompt was cut short for the sake of its time."""
+        if self.cost:
+            self._misses.append(seconds / self.cost.step_s(shape))

@@ -41,6 +41,7 @@ class Sequence:
     prefilled: bool = False
     shares_last_block: bool = False  # with other choices, though it is partial: it must be copied before a write
     sat_out: Delay | None = None  # why it has missed steps since its last
+    passed_over: int = 0  # steps running in which its prompt got no tokens
     recalled: bool = False
     ended: bool = False
     penalties: Penalties | None = None

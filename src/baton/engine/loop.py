@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from baton.core.batcher import Batcher
 from baton.core.constraint import ConstraintFactory
+from baton.core.cost import Shape
 from baton.core.events import News
 from baton.core.steps import Step
 
@@ -82,7 +83,8 @@ class EngineLoop:
             return False
         work = self._batcher.commit(step.launched.wait())  # the only line that waits for the device
         self._last_ended_s = time.monotonic()
-        self._batcher.pace.observe(work, self._last_ended_s - step.started_s)
+        if work.paced:
+            self._batcher.pace.observe(Shape.of(work.plan), self._last_ended_s - step.started_s)
         self._tell(Step(work, step.started_s, self._last_ended_s, step.draws_s))
         return True
 

@@ -39,6 +39,8 @@ def open_channel(address: str) -> grpc.aio.Channel:
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         # Services start in any order, and by default the wait between two tries grows to two minutes.
         ("grpc.initial_reconnect_backoff_ms", 100),
+        # A container that is made anew has another address, and by default a name is looked up only every 30 s.
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ("grpc.max_reconnect_backoff_ms", 1000),
         # A new channel must not inherit the backoff of an old one to the same address.
         ("grpc.use_local_subchannel_pool", 1),

@@ -19,7 +19,7 @@ from baton_scheduler.policy.workers import Worker
 
 class Scheduler(Protocol):
     def report(self, worker: Worker, news: News, returned: Sequence[Returned]) -> None: ...
-    def stream(self, worker: Worker, choices: Sequence[Streamed], times_s: Sequence[float]) -> None: ...
+    def stream(self, worker: Worker, streamed: Streamed, times_s: Sequence[float]) -> None: ...
     def handed_off(self, worker: Worker, attempt: Attempt, handoff_s: float) -> None: ...
     def returned(self, worker: Worker, returned: Returned) -> None: ...
 
@@ -55,8 +55,8 @@ class Services:
                 returned.append(event)
         self.scheduler.report(self.worker, news, returned)
 
-    def stream(self, choices: Sequence[Streamed], times_s: Sequence[float]) -> None:
-        self.scheduler.stream(self.worker, choices, times_s)
+    def stream(self, streamed: Streamed, times_s: Sequence[float]) -> None:
+        self.scheduler.stream(self.worker, streamed, times_s)
 
 
 class Transfer:
@@ -142,7 +142,7 @@ class Transfer:
             reader.engine.post(lambda batcher: batcher.pool.release(decision.unpin))
         if returned := decision.returned:
             self._clock.after(0, lambda: reader.scheduler.returned(reader.worker, returned))
-        if self._hand_off.settled and reader.transfers.pop(record.attempt, None) and not decision.adopt:
+        if self._hand_off.settled and reader.transfers.pop(record.attempt, None) is not None and not decision.adopt:
             self._send(self._source, lambda: self._lease.end(Verdict(Outcome.NEEDLESS)))
 
     def _read(self, read: Read) -> None:

@@ -39,7 +39,7 @@ class Simulation:
     def __init__(
         self, dispatcher: Dispatcher, hardware: Hardware, setups: Sequence[WorkerSetup], *, coasts: bool = True
     ) -> None:
-        """With `coasts`, the dispatcher hears of the tokens of steady decode late, in runs; of blocks, in time."""
+        """With `coasts`, the dispatcher hears of the tokens of steady decode up to a block late, in runs."""
         self.clock = Clock()
         self.fleet: dict[Worker, Services] = {}
         self._dispatcher, self._hardware = dispatcher, hardware
@@ -94,14 +94,13 @@ class Simulation:
         if decisive:
             self._carry_out()
 
-    def stream(self, worker: Worker, choices: Sequence[Streamed], times_s: Sequence[float]) -> None:
-        token = self._dispatcher.token
-        for attempt, choice, first in choices:
-            for position in range(first, first + len(times_s)):
-                if not token(worker, attempt, choice, position, TOKEN_ID, False):
-                    break
-            else:
-                self._calls[attempt.request_id].token_times_s += times_s
+    def stream(self, worker: Worker, streamed: Streamed, times_s: Sequence[float]) -> None:
+        token, (attempt, choice, first, _) = self._dispatcher.token, streamed
+        for position in range(first, first + len(times_s)):
+            if not token(worker, attempt, choice, position, TOKEN_ID, False):
+                return
+        if call := self._calls.get(attempt.request_id):
+            call.token_times_s += times_s
 
     def handed_off(self, worker: Worker, attempt: Attempt, handoff_s: float) -> None:
         if self._dispatcher.handed_off(worker, attempt):
@@ -196,11 +195,6 @@ class Simulation:
     # To workers.
 
     def _carry_out(self) -> None:
-        if self._dispatcher.queued:
-            now_s = self.clock.now_s
-            for services in self.fleet.values():
-                if services.engine.stale_s <= now_s:
-                    services.engine.report_blocks()
         self._dispatcher.look_again()
         decision, message_s = self._dispatcher.decide(self.clock.now_s), self._hardware.message_s
         for tuning in decision.tunings:
