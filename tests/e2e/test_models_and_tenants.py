@@ -27,9 +27,10 @@ def test_a_second_model_is_added_while_baton_up_runs(tmp_path):
             return [(pool["model"], pool["name"], pool["state"]) for pool in json.loads(shown)["pools"]]
 
         large = {"model": LARGE, "pools": {"own": {}}, "rules": [{"tenants": ["a"], "pools": {"own": 1}}]}
-        config.write(tenants={"a": {}}, models={"large": large})
         baton.up.process.send_signal(signal.SIGHUP)
         baton.up.wait_for_output("config reloaded")
+        config.write(tenants={"a": {}}, models={"large": large})
+        baton.up.wait_for_output(r'"models": ?\[.*"large"')
         with Process("decode", "--model", LARGE, "--pool", "own", *at, *WORKER):
             wait_for(lambda: ("large", "own", "serving") in pools(), "the second model's worker has not joined")
             with Client(baton.address, api_key="a-secret") as client:

@@ -34,7 +34,7 @@ def test_the_sample_of_version_1(read, tmp_path):
     write_model(tmp_path / "models/small-v2", tokenizer=False, hidden_size=128)
     write_model(tmp_path / "models/large", tokenizer=False, vocab_size=1024)
     (tmp_path / "etc/keys").mkdir(parents=True)
-    (tmp_path / "etc/keys/search").write_bytes(b"\xef\xbb\xbf# until March\r\n old \r\n\r\nnew")
+    (tmp_path / "etc/keys/search").write_bytes(b"\xef\xbb\xbf# until March\r\n old \r\rnew")
     (tmp_path / "etc/keys/batch").write_text("third\n")
     tenants, models = read(config=str(shutil.copy(SAMPLE, tmp_path / "etc")), api_key=["fourth"], max_input_tokens=99)
 
@@ -86,6 +86,7 @@ def test_scalars_are_read_as_their_keys_need(read):
         ("novel: 1\nversion: 2", "c.yaml:2: version must be 1"),
         ("version: 1\n\0", "c.yaml:2: the file has a control character"),
         ("version: 1\npools: {a: ", "c.yaml:2: the file is not valid YAML"),
+        ("version: 1\npools:\n\ta:", "note that line 3 has a tab"),
         ("version: 1\n---\nversion: 1", "c.yaml:2: the file is not valid YAML: expected a single document"),
         pytest.param("version: 1\npools: " + "[" * 600, "nested too deeply", id="deep"),
         ("version: 1\npools: &p {a: *p}", "c.yaml:2: pools.a is an alias"),

@@ -10,6 +10,7 @@ from baton.rpc.stubs import cost_pb2, fleet_pb2
 from baton_scheduler.errors import RequestError
 from baton_scheduler.metrics.requests import FAULTS
 from baton_scheduler.metrics.series import SAMPLES_PER_TURN, Page
+from baton_scheduler.policy.fleet import Tuning
 from tests.scheduler.test_fleet import hand_off, read
 from tests.support.metrics import Scrape
 from tests.support.programs import ROOT
@@ -192,3 +193,22 @@ def test_a_scrape_lets_the_event_loop_turn_and_series_come_and_go_meanwhile():
     text, turns = asyncio.run(scrape())
     assert turns >= 20
     assert (text.count(b"\nthings_total{"), text.count(b"# TYPE things_total")) == (20 * SAMPLES_PER_TURN, 1)
+
+
+def test_a_workers_series_follow_its_role(scheduler, monkeypatch):
+    def tune(fleet, now_s, **load):
+        turning = [worker for worker in fleet.workers if worker.running and worker.role == "prefill"]
+        for worker in turning:
+            worker.role = "decode"
+        return [Tuning(worker, "decode", 0.25, prompt_tokens=None, role_changed=True) for worker in turning]
+
+    monkeypatch.setattr("baton_scheduler.policy.fleet.Fleet.tune", tune)
+    fleet = scheduler(placement="colocate")
+    worker = fleet.join("prefill")
+    worker.report(load=fleet_pb2.Load(running=1))
+    wait_until(lambda: worker.step_target_s == 0.25)
+    page = Scrape(fleet.url)
+    assert page.sum("baton:role_changes_total", role="decode") == 1
+    assert [sample.labels["role"] for sample in page.samples("baton:step_seconds_count")] == ["decode"]
+    worker.die()
+    wait_until(lambda: not Scrape(fleet.url).samples("baton:step_seconds_count"))

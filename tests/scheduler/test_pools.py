@@ -33,7 +33,9 @@ def test_weights_split_conversations_and_a_rising_weight_moves_them_one_way_only
 
 
 @pytest.fixture
-def start(scheduler, tmp_path):
+def start(scheduler, tmp_path, monkeypatch):
+    monkeypatch.setattr("baton_scheduler.config.reloading.POLL_S", 3600)  # so it reloads only when told to
+
     def start(settings=None, **content):
         config = ConfigFile(tmp_path, **content)
         flags = {"placement": "colocate", "served_model_name": "small"} | (settings or {})

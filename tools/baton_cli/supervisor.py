@@ -227,7 +227,9 @@ def _check_counts(deployment: Deployment) -> None:
     if not prefill and not decode:
         raise StartError("There would be no worker; raise --prefill or --decode.")
     if deployment.scheduler.placement == "split" and not (prefill and decode):
-        raise StartError("Split placement needs both --prefill and --decode workers; add one or use --placement auto.")
+        raise StartError(
+            "Split placement needs both --prefill and --decode workers; add one or use --placement colocate."
+        )
 
 
 def _say(news: str, began: float) -> None:

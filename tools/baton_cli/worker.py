@@ -86,7 +86,7 @@ async def serve(
         gc.freeze()
         progress(f"joining the scheduler at {settings.scheduler_address}")
         hello = introduce(role, settings.worker_id, runner, weights, settings, listener.port)
-        hello.model = model.model
+        hello.model, hello.pool = model.model, settings.pool or ""
         await work(runner, hello, settings, listener, drain)
 
     await unless_stopped(load_and_work(), stop)

@@ -25,7 +25,7 @@ async def identify(callers: Callers, context: Context) -> Caller:
         await abort(context, error, {})
 
 
-class Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc, name-defined]
+class Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc]
     def __init__(self, callers: Callers, services: list[str]) -> None:
         super().__init__(services)
         self._callers = callers

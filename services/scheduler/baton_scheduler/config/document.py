@@ -71,9 +71,12 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = ", ".join(filter(None, (error.context, error.problem)))
+            for character, name in ("\t", "a tab"), ("\xa0", "a no-break space"):
+                if character in text:
+                    problem += f"; note that line {_line_at(text, text.index(character))} has {name}"
             raise ConfigError(f"{self.path}:{line}: the file is not valid YAML: {problem}.") from None
         except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
+            line = _line_at(text, error.position)
             raise ConfigError(f"{self.path}:{line}: the file has a control character.") from None
         except (RecursionError, ValueError, OverflowError):
             raise self.error((), "is not valid YAML, or is nested too deeply") from None
@@ -118,6 +121,10 @@ class Document:
         if error["input"] == "":
             return self.error(key, "has no value")
         return self.error(key, f"must be {_KINDS.get(kind.partition('_')[0], 'a mapping of keys')}")
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _step_name(step: str | int) -> str:

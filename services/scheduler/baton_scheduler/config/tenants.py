@@ -54,7 +54,7 @@ def _read_named(
 
 def _keys_in(path: Path, files: Files, document: Document, place: Key) -> Iterator[tuple[int, str]]:
     try:
-        lines = [line.strip() for line in files.text(path).split("\n")]
+        lines = [line.strip() for line in files.text(path).splitlines()]
     except UnreadableFile as error:
         raise document.error(place, f"must name a file of keys, but it {error}") from None
     keys = [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
