@@ -45,6 +45,8 @@ bench: $(TOOLS)
 	$(PYTHON) -m benchmarks.bottlenecks
 	$(PYTHON) -m benchmarks.plan_accuracy
 	$(PYTHON) -m benchmarks.plan_speed
+	$(PYTHON) -m benchmarks.link_checks
+	$(PYTHON) -m benchmarks.scheduler_streams
 
 bench-gpu: $(TOOLS)
 	$(PYTHON) -m benchmarks.gpu_engine
