@@ -1,11 +1,15 @@
-"""Runs aiperf and `baton bench` in turn against one Baton, with the same lengths and concurrency.
+"""Runs aiperf and `baton bench` against one Baton, with the same lengths and concurrency.
+
+They run at the same time and share the server's batches, so that a change in the machine's speed falls on both. So does
+the CPU time that either tool takes from the server. A control with a quarter fewer callers shows that a real difference
+is seen.
 
 aiperf is no dependency of Baton. From the repository's root, on a quiet machine:
 
     python3 -m venv /tmp/aiperf && /tmp/aiperf/bin/pip install aiperf==0.13.0
     python -m benchmarks.aiperf_agreement --aiperf /tmp/aiperf/bin/aiperf
 
-Exits with 1 unless their median output tokens/s agree within 10%.
+Exits with 1 unless their output tokens/s agree within 10%, and the control's do not.
 """
 
 import argparse
@@ -15,21 +19,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
 
 from baton.models.source import fetch
 from baton.settings import ModelSettings
 from baton_bench.result import read_result
-from tests.support.cluster import Cluster, run_baton
+from tests.support.cluster import Cluster, run_baton, wait_for
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 128  # those of `--workload single`
-REQUESTS, CONCURRENCY = 32, 8
+CALLERS, REQUESTS_EACH = 4, 8
+REQUESTS = CALLERS * REQUESTS_EACH
+CONTROL = "control, 3 callers"
 TOLERANCE = 0.1
 
 
-def with_aiperf(program: str, url: str, model: str, seed: int, out: Path) -> tuple[float, float]:
-    """Output tokens/s, and the median first token in ms. Another `seed` gives other prompts."""
+def with_aiperf(program: str, url: str, model: str, out: Path) -> tuple[float, float]:
+    """Output tokens/s, and the median first token in ms."""
     flags = {
         "--url": url,
         "--model": model,
@@ -38,9 +44,9 @@ def with_aiperf(program: str, url: str, model: str, seed: int, out: Path) -> tup
         "--isl": PROMPT_TOKENS,
         "--osl": OUTPUT_TOKENS,
         "--request-count": REQUESTS,
-        "--concurrency": CONCURRENCY,
+        "--concurrency": CALLERS,
         "--extra-inputs": json.dumps({"ignore_eos": True, "temperature": 1}),
-        "--random-seed": seed,
+        "--random-seed": 0,
         "--artifact-dir": out,
         "--ui-type": "none",
         "--workers-max": 1,
@@ -58,13 +64,13 @@ def with_aiperf(program: str, url: str, model: str, seed: int, out: Path) -> tup
     return figures["output_token_throughput"]["avg"], figures["time_to_first_token"]["p50"]
 
 
-def with_bench(url: str, out: Path) -> tuple[float, float]:
-    work = ("--workload", "single", "--num-prompts", REQUESTS, "--max-concurrency", CONCURRENCY)
-    ran = run_baton("bench", "--target", url, *work, "--out", out)
+def with_bench(url: str, callers: int, out: Path) -> tuple[float, float]:
+    work = ("--workload", "single", "--num-prompts", callers * REQUESTS_EACH, "--max-concurrency", callers)
+    ran = run_baton("bench", "--target", url, *work, "--num-warmups", 0, "--out", out)
     if ran.returncode:
         sys.exit(ran.stderr)
     card = read_result(out).points[0].scorecard
-    assert card.completed == REQUESTS, card.errors
+    assert card.completed == card.requests, card.errors
     assert card.ttft_ms
     return card.output_tokens_per_s, card.ttft_ms.p50
 
@@ -73,29 +79,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--aiperf", default="aiperf", help="the program")
     parser.add_argument("--model", default=ModelSettings().model)
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if not shutil.which(options.aiperf):
         parser.error(f"there is no program {options.aiperf}; --help says how to install it")
 
-    rates: dict[str, list[float]] = {}
-    with Cluster(options.model) as baton, tempfile.TemporaryDirectory() as scratch:
-        for turn in range(options.rounds):
-            out = Path(scratch, str(turn))
-            figures = {
-                "baton bench, gRPC": with_bench(baton.address, out / "grpc"),
-                "aiperf": with_aiperf(options.aiperf, baton.url, options.model, turn, out / "aiperf"),
-                "baton bench, HTTP": with_bench(baton.url, out / "http"),
-            }
-            for tool, (rate, ttft_ms) in figures.items():
-                print(f"{tool:20}{rate:7.1f} output tokens/s, first token after {ttft_ms:5.0f} ms", flush=True)
-                rates.setdefault(tool, []).append(rate)
+    with Cluster(options.model) as baton, tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(4) as pool:
+        aiperf = pool.submit(with_aiperf, options.aiperf, baton.url, options.model, Path(scratch, "aiperf"))
+        # aiperf takes many seconds to start.
+        wait_for(lambda: aiperf.done() or any(w.running for w in baton.status().workers), "aiperf sent nothing")
+        runs = {
+            "aiperf": aiperf,
+            "baton bench, gRPC": pool.submit(with_bench, baton.address, CALLERS, Path(scratch, "grpc")),
+            "baton bench, HTTP": pool.submit(with_bench, baton.url, CALLERS, Path(scratch, "http")),
+            CONTROL: pool.submit(with_bench, baton.url, CALLERS - 1, Path(scratch, "control")),
+        }
+        figures = {tool: run.result() for tool, run in runs.items()}
 
-    theirs = median(rates.pop("aiperf"))
-    ratios = {tool: median(values) / theirs for tool, values in rates.items()}
-    for tool, ratio in ratios.items():
-        print(f"{tool:20}{ratio:7.3f} × aiperf{'' if abs(ratio - 1) <= TOLERANCE else '  MISSED'}")
-    sys.exit(any(abs(ratio - 1) > TOLERANCE for ratio in ratios.values()))
+    misses = []
+    for tool, (rate, ttft_ms) in figures.items():
+        ratio = rate / figures["aiperf"][0]
+        print(f"{tool:20}{rate:7.1f} output tokens/s, {ratio:.3f} × aiperf; first token after {ttft_ms:4.0f} ms")
+        if (abs(ratio - 1) > TOLERANCE) != (tool == CONTROL):
+            misses.append(tool)
+    if misses:
+        sys.exit(f"MISSED: {'; '.join(misses)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Provokes each bottleneck on a real Baton, and checks that `baton bench` names it and that its advice helps.
 
 Run from the repository's root on a quiet CPU machine: python -m benchmarks.bottlenecks [CASE ...]
+Placement is fixed, as `auto` avoids several of them.
 The slow link needs `unshare`, `ip` and `tc`, and slows only the loopback of a network namespace of its own.
 Exits with 1 if a verdict is wrong, or if following it does not make the case's figure at least a fifth better.
 """
@@ -105,7 +106,8 @@ CLIENT_FLAGS = ("--prompts-as", "--max-concurrency")
 def measure(case: Case, model: str, out: Path, *change: str) -> Point:
     """The last of two equal flags holds, so `change` overrides the case's own."""
     port = str(free_port())
-    server = [*BATON, "up", "--device", "cpu", "--model", model, "--grpc-port", port, *case.server.split()]
+    server = [*BATON, "up", "--device", "cpu", "--model", model, "--grpc-port", port, "--placement", "split"]
+    server += case.server.split()
     client = [*BATON, "bench", "--target", f"127.0.0.1:{port}", "--out", str(out), *case.client.split()]
     (client if change and change[0] in CLIENT_FLAGS else server).extend(change)
     command, variables = [*client, "--serve-command", shlex.join(server)], {}

@@ -85,7 +85,7 @@ def test_a_flag_is_swept_on_a_new_server_each_time_and_a_failed_start_keeps_the_
 
 def test_ctrl_c_keeps_what_was_measured_and_the_key_is_nowhere(tmp_path):
     server = Paced(first_s=lambda index: 0 if index < 4 else 3600, key="sk-secret")
-    flags = ("--max-concurrency", 1, "--num-warmups", 0, "--api-key", "sk-secret", "--out", tmp_path)
+    flags = ("--max-concurrency", 1, "--num-warmups", 0, "--api-key", "sk-secret sk-2", "--out", tmp_path)
     with in_thread(server) as url, Process("bench", "--target", url, *SMALL, *flags) as process:
         wait_for(lambda: len(server.bodies) == 5, process.output)
         assert process.stop(signal.SIGINT) == 130
@@ -117,7 +117,7 @@ def test_a_result_is_never_overwritten(tmp_path, url):
     [
         (("--target", "ftp://127.0.0.1"), "not a server's URL"),
         (("--target", "http://me:word@127.0.0.1"), "cannot have a user"),
-        (("--api-key", "a\nb"), "printable ASCII"),
+        (("--api-key", "a\x1bb"), "ASCII"),
         (("--sweep", "max-num-seqs", "--sweep-values", "4"), "--serve-command"),
         (("--sweep", "rate", "--sweep-values", "1,nan"), "'nan'"),
         (("--sweep-values", "4"), "needs a --sweep"),

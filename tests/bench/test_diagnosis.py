@@ -23,6 +23,7 @@ def requests(count=20, ttft_s=0.1, gaps_s=(0.02,) * 9, due_s=0.0, **fields):
 
 QUEUED = requests(ttft_s=2, queue_s=1.9)
 PAUSED = requests(gaps_s=(0.02, 0.9, *[0.02] * 50))
+UNEVEN = requests(gaps_s=(0.02, 0.3, 0.2, *[0.02] * 9))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +51,9 @@ PAUSED = requests(gaps_s=(0.02, 0.9, *[0.02] * 50))
         (requests(ttft_s=3, queue_s=2.9, prompt_tokens=4000, cached_tokens=3900), {}, "over-admission", "queued"),
         (PAUSED + requests(1, ttft_s=1, prompt_tokens=4000), {"max_num_batched_tokens": 512}, "long prefills", "256"),
         (PAUSED + requests(1, ttft_s=1, due_s=5, prompt_tokens=4000), {}, "none", "--sweep rate"),
+        (UNEVEN + requests(1, ttft_s=0.5), {"peak_running": 8}, "long prefills", "--max-num-batched-tokens"),
+        (UNEVEN + requests(1, ttft_s=0.5, handoff_s=0.001), {"peak_running": 8}, "over-admission", "--max-num-seqs"),
+        (requests(gaps_s=[0.2] * 9) + requests(1, ttft_s=0.5), {"peak_running": 8}, "over-admission", "--max-num-seqs"),
         (requests(ttft_s=2, queue_s=None, prefill_s=None), {}, "unknown", "--metrics-url"),
     ],
 )
@@ -57,6 +61,13 @@ def test_verdict(outcomes, facts, bottleneck, advice):
     verdict = diagnose(Evidence(outcomes, score(outcomes, TARGETS), ServerFacts(**facts), TARGETS))
     assert verdict.bottleneck == bottleneck
     assert advice in verdict.advice
+
+
+def test_auto_is_told_the_gap_when_one_of_its_long_prompts_stalls_streams():
+    long = {"ttft_s": 1, "prompt_tokens": 4000}
+    outcomes = PAUSED + requests(1, **long) + requests(1, due_s=5, handoff_s=0.001, **long)
+    verdict = diagnose(Evidence(outcomes, score(outcomes, TARGETS), ServerFacts(), TARGETS, placement="auto"))
+    assert (verdict.bottleneck, "--itl-slo-ms 100" in verdict.advice) == ("long prefills", True)
 
 
 def test_a_busy_client_comes_before_all_that_it_measured():

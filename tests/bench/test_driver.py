@@ -95,6 +95,12 @@ def test_a_fixed_concurrency_sends_each_request_as_another_ends(against):
     assert (card.duration_s, card.ttft_ms.max) == approx((4, 200))
 
 
+@pytest.mark.parametrize(("count", "notes"), [(11, ["50% of the run came after its last request"]), (41, [])])
+def test_a_run_too_short_for_its_rate_says_so(against, count, notes):
+    point = against(Paced(first_s=lambda n: 1), measuring(work(count, every_s=0.1, output_tokens=1), Targets()))
+    assert [note.partition(" was due")[0] for note in point.notes] == notes
+
+
 def test_the_wait_for_a_place_counts_when_requests_have_times(against):
     point = against(Paced(first_s=lambda n: 1), measuring(work(5, every_s=0.1, concurrency=1), Targets()))
     assert point.scorecard.ttft_ms.max == approx(4600)

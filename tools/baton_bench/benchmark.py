@@ -113,6 +113,8 @@ class Benchmark:
         finally:
             if measurement.run.outcomes:
                 point = measurement.point(step.label, self._result.targets, self._result.price)
+                if self._plan.sweep.sweep == "rate" and point.verdict.bottleneck == "none":
+                    point = replace(point, verdict=replace(point.verdict, advice=""))  # which is to sweep the rate
                 self._points.append(replace(point, value=step.value, returning=step.returning))
                 self._save(replace(self._result, points=list(self._points)))
         card = self._points[-1].scorecard

@@ -1,8 +1,10 @@
 """Names what held a run back, and the one setting to try next. The first rule that applies gives the verdict."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import accumulate
+from statistics import fmean, median
 
 from baton_bench.outcome import Outcome, Targets
 from baton_bench.result import ServerFacts, Verdict
@@ -25,6 +27,7 @@ class Evidence:
     client_cpu: float | None = None
     concurrency: int | None = None  # the client's limit on open requests
     is_closed_loop: bool = False  # each request is due as another ends
+    placement: str | None = None  # Baton's
 
     @property
     def ttft_ms(self) -> float:
@@ -140,30 +143,47 @@ def _slow_link(run: Evidence) -> Verdict | None:
 
 def _long_prefills(run: Evidence) -> Verdict | None:
     long = [outcome for outcome in run.outcomes if _computed_tokens(outcome) >= _LONG_PROMPT_TOKENS]
-    if not long:
-        return None
-    return _stalls(run, long) or _slow_prompts(run, long)
+    return _stalls(run, long) or _slow_prompts(run, long) or _interruptions(run)
 
 
 def _stalls(run: Evidence, long: list[Outcome]) -> Verdict | None:
-    """Streams pause for a long prompt only where one worker does both."""
     card = run.card
-    if not card.itl_ms or not card.longest_pause_ms or any(outcome.handoff_s is not None for outcome in long):
+    if not card.itl_ms or not card.longest_pause_ms:
         return None
-    limit_s = max(_STALL * card.itl_ms.p50, run.targets.itl_ms or 0, _NOTICEABLE_MS) / 1000
-    stalled = [outcome for outcome in run.outcomes if _stalled_by(outcome, long, limit_s)]
-    if not run.is_more_than_few(len(stalled)):
+    limit_ms = max(_STALL * card.itl_ms.p50, run.targets.itl_ms or 0, _NOTICEABLE_MS)
+    if not run.is_more_than_few(stalled := _count_paused(run.outcomes, _beside_streams(run, long), limit_ms)):
         return None
     evidence = (
-        f"{len(stalled)} streams paused while a long prompt was computed. The longest pause was "
+        f"{stalled} streams paused while a long prompt was computed. The longest pause was "
         f"{card.longest_pause_ms:,.0f} ms, and the median gap {card.itl_ms.p50:,.0f} ms."
     )
-    budget = run.facts.max_num_batched_tokens
-    return Verdict("long prefills", evidence, f"Lower --max-num-batched-tokens{_to_half(budget)}.")
+    return Verdict("long prefills", evidence, _shorter_steps(run))
+
+
+def _interruptions(run: Evidence) -> Verdict | None:
+    """A large batch makes every gap long. Prompts, even short ones, make a few gaps long."""
+    if (target_ms := run.targets.itl_ms) is None:
+        return None
+    uneven = [outcome for outcome in run.slow_streams if median(outcome.gaps_s) * 1000 < target_ms / 2]
+    paused = _count_paused(uneven, _beside_streams(run, run.outcomes), target_ms)
+    if paused <= len(run.slow_streams) / 2:
+        return None
+    evidence = (
+        f"{paused} streams missed the gap of {target_ms:,g} ms by pausing while prompts were computed. "
+        "Most of their gaps were under half of that."
+    )
+    return Verdict("long prefills", evidence, _shorter_steps(run))
+
+
+def _shorter_steps(run: Evidence) -> str:
+    budget = f"--max-num-batched-tokens{_to_half(run.facts.max_num_batched_tokens)}"
+    if run.placement == "auto" and run.targets.itl_ms:
+        return f"Give the scheduler --itl-slo-ms {run.targets.itl_ms:g} too; if it has that, lower {budget}."
+    return f"Lower {budget}."
 
 
 def _slow_prompts(run: Evidence, long: list[Outcome]) -> Verdict | None:
-    if not run.slow_starts or run.targets.ttft_ms is None:
+    if not long or not run.slow_starts or run.targets.ttft_ms is None:
         return None
     prefill_ms = _mean_ms(outcome.prefill_s for outcome in long)
     if prefill_ms is None:  # the quickest of them waited least
@@ -214,13 +234,26 @@ def _otherwise(run: Evidence) -> Verdict:
     return Verdict("capacity", evidence, "Use faster hardware, or on the CPU more --threads.")
 
 
-def _stalled_by(outcome: Outcome, long: list[Outcome], limit_s: float) -> bool:
-    """Whether its longest gap is over the limit, and came while a long prompt had no token yet."""
-    gaps = list(outcome.gaps_s)
-    if outcome.first_token_s is None or (longest_s := max(gaps, default=0.0)) <= limit_s:
-        return False
-    middle_s = outcome.first_token_s + sum(gaps[: gaps.index(longest_s)]) + longest_s / 2
-    return any(other.due_s < middle_s < (other.first_token_s or other.ended_s) for other in long)
+def _beside_streams(run: Evidence, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Those whose prompt was computed by the worker that streamed their answer."""
+    served = (outcome for outcome in outcomes if outcome.ending == "completed")  # only these have a route
+    return [] if run.placement == "split" else [outcome for outcome in served if outcome.handoff_s is None]
+
+
+def _count_paused(streams: Sequence[Outcome], prompts: Sequence[Outcome], limit_ms: float) -> int:
+    """The streams whose longest gap is over the limit, and came while one of the prompts had no token yet."""
+    waits = sorted((outcome.due_s, outcome.first_token_s or outcome.ended_s) for outcome in prompts)
+    waited_until_s = list(accumulate((end_s for _, end_s in waits), max))
+
+    def paused(stream: Outcome) -> bool:
+        gaps = list(stream.gaps_s)
+        if stream.first_token_s is None or (longest_s := max(gaps, default=0.0)) * 1000 <= limit_ms:
+            return False
+        middle_s = stream.first_token_s + sum(gaps[: gaps.index(longest_s)]) + longest_s / 2
+        begun = bisect_left(waits, (middle_s,))
+        return begun > 0 and middle_s < waited_until_s[begun - 1]
+
+    return sum(map(paused, streams))
 
 
 def _computed_tokens(outcome: Outcome) -> int:

@@ -11,11 +11,12 @@ from baton_bench.diagnosis import Evidence, diagnose
 from baton_bench.driver import Run
 from baton_bench.outcome import Targets
 from baton_bench.result import Point
-from baton_bench.scorecard import Price, score
+from baton_bench.scorecard import Price, Scorecard, score
 from baton_bench.timeline import timeline
 from baton_bench.watch import Watch, sum_up
 
 _SHORTEST_CPU_READING_S = 1.0
+_LONG_TAIL = 0.25  # of a run
 _LAST_READING_TIMEOUT_S = 2.0  # someone may be waiting after Ctrl-C, and the server may hang
 
 
@@ -53,12 +54,13 @@ class Measurement:
             card = replace(card, offered_per_s=None)
         if facts.preemptions is not None:  # routes miss those of cancelled requests, and count failures too
             card = replace(card, preemptions=facts.preemptions)
+        placement = next((reading.placement for reading in self._watch.readings), None)
         evidence = Evidence(
-            outcomes, card, facts, targets, self._client_cpu, run.workload.concurrency, run.is_closed_loop
+            outcomes, card, facts, targets, self._client_cpu, run.workload.concurrency, run.is_closed_loop, placement
         )
         caveats = Counter(outcome.caveat for outcome in outcomes if outcome.caveat)
         notes = [f"{count} of {card.requests} requests {caveat}." for caveat, count in caveats.items()]
-        notes += run.workload.warnings
+        notes += [*run.workload.warnings, *_tail_notes(run, card)]
         if len({sum(map(len, reading.stages)) for reading in self._watch.readings}) > 1:
             notes.append("Workers joined or left meanwhile.")
         return Point(
@@ -70,3 +72,16 @@ class Measurement:
             notes=notes,
             timeline=timeline(outcomes),
         )
+
+
+def _tail_notes(run: Run, card: Scorecard) -> list[str]:
+    """A short open loop completes less than it offers even on an idle server, and its queue has no time to grow."""
+    looks_good = card.accepted > card.completed / 2 and not card.unfinished
+    if not run.workload.span_s or not looks_good:
+        return []
+    if (tail := 1 - run.workload.span_s / card.duration_s) < _LONG_TAIL:
+        return []
+    return [
+        f"{tail:.0%} of the run came after its last request was due, so it does not show that the server can keep up "
+        "this rate. Raise --num-prompts to find out."
+    ]

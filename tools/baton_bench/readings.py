@@ -33,6 +33,7 @@ class Reading:
     peak_memory_bytes: int | None = None
     max_num_batched_tokens: int | None = None
     slow_link: str | None = None
+    placement: str | None = None
     # Totals since the server began.
     preemptions: float | None = None
     queue_s: float | None = None
@@ -60,6 +61,7 @@ def from_status(status: Status) -> Reading:
         peak_memory_bytes=sum(worker.peak_memory_bytes or 0 for worker in status.workers) or None,
         max_num_batched_tokens=max((worker.max_num_batched_tokens for worker in status.workers), default=0) or None,
         slow_link=next((str(link) for link in status.links if link.state == "slow"), None),
+        placement=status.placement,
         preemptions=status.preemptions,
         prepare_s=status.prepare_seconds,
         prepare_count=status.requests_prepared,

@@ -17,6 +17,7 @@ from baton_bench.result import read_result
 from baton_bench.settings import OutputsSettings
 from baton_bench.status import describe_server, read_status
 from baton_cli.bench.tables import say, show_side_by_side
+from baton_cli.calls import checked_key
 from baton_cli.terminal import CommandError
 
 _SHOWN_CHARACTERS = 60
@@ -54,7 +55,7 @@ async def _ask_both(urls: Sequence[str], prompts: Sequence[str], settings: Outpu
     async with AsyncExitStack() as stack:
         ends = []
         for url, key in zip(urls, (settings.api_key, settings.second_api_key or settings.api_key), strict=True):
-            client = await stack.enter_async_context(connect(url, key))
+            client = await stack.enter_async_context(connect(url, checked_key(key)))
             model = next(iter(await served_models(client, settings.served_model_name)))
             ends.append((client, describe_server(client, model, await read_status(client))))
         pairs: list[Pair] = []

@@ -23,6 +23,7 @@ from baton_bench.work.request import WorkError
 from baton_bench.work.settings import WorkSettings
 from baton_cli.bench.progress import Progress
 from baton_cli.bench.tables import show_run
+from baton_cli.calls import checked_key
 from baton_cli.terminal import CommandError, printable
 
 _INTERRUPTED = "It was interrupted."
@@ -30,6 +31,7 @@ _INTERRUPTED = "It was interrupted."
 
 def measure(client: ClientSettings, work: WorkSettings, sweep: SweepSettings, score: ScoreSettings) -> None:
     folder = Path(score.out or f"bench-{datetime.now():%Y%m%d-%H%M%S}")
+    client = replace(client, api_key=checked_key(client.api_key))
     plan = Plan(client, work, sweep, score, recorded_command(sys.argv[1:]), folder)
     saved: list[Result] = []
 

@@ -54,7 +54,8 @@ def show_run(result: Result) -> None:
         _show_bands("output tokens", result.points[0].scorecard.by_output_length)
     for point in result.points:
         say(f"\nBottleneck at {point.label}: {point.verdict.bottleneck}. {point.verdict.evidence}")
-        say(f"  Try next: {point.verdict.advice}")
+        if point.verdict.advice:
+            say(f"  Try next: {point.verdict.advice}")
         for note in [*point.notes, *(f"{count} × {error}" for error, count in point.scorecard.errors.items())]:
             say(f"  {note}")
     if len(result.points) > 1 and (best := best_point(result)):
