@@ -49,6 +49,8 @@ def test_a_preempted_request_is_one_connected_trace_of_three_services_under_its_
     expected = {
         "baton.request_id": reply.request_id,
         "baton.tenant": "default",
+        "baton.pool": "default",
+        "baton.placement": "hand_off",
         "baton.prompt_length": "short",
         "baton.output_length": "medium",
         "gen_ai.operation.name": "text_completion",

@@ -36,7 +36,7 @@ class Coordinator:
     def __init__(self, name: PoolName, dispatcher: Dispatcher, metrics: FleetMetrics) -> None:
         self.dispatcher = dispatcher
         self._name, self._metrics = name, metrics
-        self._streams = Streams(dispatcher)
+        self._streams = Streams(dispatcher, self._carry_out)
         self._live = self._streams.live
         self._senders: dict[Worker, Send] = {}
         self._link_checks = LinkChecks(dispatcher, self._senders)
@@ -45,6 +45,7 @@ class Coordinator:
         metrics.start_at_zero(name)
 
     def close(self) -> None:
+        self._streams.catch_up_all()
         for request_id in list(self._live):
             self._streams.drop(request_id, ShuttingDown("the scheduler is shutting down"))
         self._carry_out()
@@ -83,6 +84,7 @@ class Coordinator:
 
     def leave(self, worker: Worker) -> None:
         self._metrics.left(self._name, worker)
+        self._streams.catch_up_all()
         self.dispatcher.leave(worker)
         self._link_checks.order()
         self._carry_out()
@@ -101,6 +103,8 @@ class Coordinator:
                 self._metrics.handed_off(self._name, worker, moved)
         self._streams.take_tokens(worker, report)
         self._take_state(worker, report)  # before what is returned, which is no failure if the worker drains
+        for request_id in [each.attempt.request_id for each in (*report.returned, *report.failed)]:
+            self._streams.catch_up(request_id)
         for back in report.returned:
             attempt = attempt_from_proto(back.attempt)
             dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)

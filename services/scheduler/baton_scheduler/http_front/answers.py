@@ -19,21 +19,25 @@ from baton_scheduler.validation import ServedModel
 
 
 class Answer(ABC):
-    """`journals` has one for each prompt. The first gives the reply its id and its route."""
+    """`models` and `journals` have one for each prompt. The first gives the reply its id and its route."""
 
-    def __init__(self, call: Call, kind: type[Choice], model: ServedModel, journals: Sequence[Journal], send: Send):
+    def __init__(
+        self, call: Call, kind: type[Choice], models: Sequence[ServedModel], journals: Sequence[Journal], send: Send
+    ):
         asked = call.prompts[0].asked
         self._call, self._journals, self._send = call, journals, send
         self._n = asked.n or 1
         count = self._n * len(journals)
-        self._choices = [kind(index, model, logprobs=asked.logprobs is not None) for index in range(count)]
+        self._choices = [
+            kind(index, models[index // self._n], logprobs=asked.logprobs is not None) for index in range(count)
+        ]
         self._output_tokens = 0
         journals[0].account.response_id = response_id = f"{kind.id_prefix}-{journals[0].request_id}"
         self._head = {
             "id": response_id,
             "object": kind.chunk_object if call.stream else kind.whole_object,
             "created": int(time.time()),
-            "model": model.name,
+            "model": models[0].name,
         }
 
     @abstractmethod

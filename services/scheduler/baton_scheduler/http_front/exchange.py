@@ -89,7 +89,7 @@ class Exchange:
                 await _all_placed(replies)
             self._headers["x-baton-seed"] = str(self._journal.route.seed)
             form = StreamedAnswer if call.stream else WholeAnswer
-            self._answer = answer = form(call, endpoint.kind, prepared[0].model, journals, self._send)
+            self._answer = answer = form(call, endpoint.kind, [each.model for each in prepared], journals, self._send)
             await answer.open(self._headers)
             await _all_or_none([_relay(call, index, reply, answer) for index, reply in enumerate(replies)])
         return answer
