@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.core.request import Finish, Token
-from baton_scheduler.reply import Pacer, Reply
+from baton_scheduler.reply import Reply
 from baton_scheduler.text.dialects import MARKERS, Dialect, Thinking
 from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.text.turn import TurnForm, TurnParser
@@ -136,7 +136,7 @@ forms = st.builds(
 
 async def deliver(steps, read_after):
     """Through a Reply, whose client reads only after those tokens; with none, it asked for the whole reply."""
-    reply, deltas = Reply(0, Pacer()), []
+    reply, deltas = Reply(0), []
     updates = reply.updates(streaming=bool(read_after))
     for count, step in enumerate(steps):
         reply.add(0, *step)

@@ -1,7 +1,7 @@
 """What a request has produced and its client has not yet taken."""
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -12,8 +12,6 @@ from baton_scheduler.text.parts import Said, ToolCall
 # Both count tokens, and each of a token's top logprobs as one more.
 MAX_UNREAD = 2**20
 MAX_PER_UPDATE = 2**14  # keeps a message far below the 4 MiB that gRPC clients accept by default
-
-WAKES_PER_TURN = 8
 
 
 @dataclass(slots=True)
@@ -28,34 +26,12 @@ class Delta:
     finish: Finish | None = None
 
 
-class Pacer:
-    """Wakes a few streams in each turn of the event loop.
-
-    A message costs several times as much as a token. Were all streams woken at once, a busy scheduler would send a
-    message for each token while the reports piled up unread. This way it reads on, and each message carries more.
-    """
-
-    def __init__(self) -> None:
-        self._due: OrderedDict[asyncio.Event, None] = OrderedDict()
-
-    def wake(self, event: asyncio.Event) -> None:
-        if not self._due:
-            asyncio.get_running_loop().call_soon(self._turn)
-        self._due[event] = None
-
-    def _turn(self) -> None:
-        for _ in range(min(len(self._due), WAKES_PER_TURN)):
-            self._due.popitem(last=False)[0].set()
-        if self._due:
-            asyncio.get_running_loop().call_soon(self._turn)
-
-
 class Reply:
     """Filled by reports, which never wait for it. A client that falls behind gets fewer, larger updates."""
 
-    def __init__(self, top_logprobs: int, pacer: Pacer) -> None:
-        self._pacer = pacer
-        self._unread: deque[tuple[int, Said, Token, Finish | None]] = deque()
+    def __init__(self, top_logprobs: int) -> None:
+        self._updates: deque[dict[int, Delta]] = deque()  # by choice; all but the newest are full
+        self._unread = 0  # tokens
         self._max_unread = MAX_UNREAD // (1 + top_logprobs)
         self._max_per_update = MAX_PER_UPDATE // (1 + top_logprobs)
         self._ended = False
@@ -65,18 +41,30 @@ class Reply:
         self._placed = False
 
     def add(self, choice: int, said: Said, token: Token, finish: Finish | None) -> None:
-        if len(self._unread) >= self._max_unread:
+        unread = self._unread
+        if unread >= self._max_unread:
             raise TooMuchUnread(
                 f"{self._max_unread} tokens of the reply are unread; stream it, and read it as fast as it comes"
             )
-        self._unread.append((choice, said, token, finish))
-        if self._streaming:
-            self._pacer.wake(self._changed)
+        if unread % self._max_per_update == 0:
+            self._updates.append({})
+            if self._streaming:
+                self._changed.set()
+        self._unread = unread + 1
+        update = self._updates[-1]
+        delta = update.get(choice) or update.setdefault(choice, Delta(choice))
+        delta.texts.append(said.text)
+        delta.tokens.append(token)
+        if said.reasoning or said.calls:
+            delta.reasoning += said.reasoning
+            delta.calls += said.calls
+        delta.finish = finish
 
     def end(self, error: RequestError | None) -> None:
         self._ended, self._error = True, error
         if isinstance(error, TooMuchUnread):
-            self._unread.clear()
+            self._updates.clear()
+            self._unread = 0
         self._changed.set()
 
     def note_placed(self) -> None:
@@ -112,13 +100,6 @@ class Reply:
                 await asyncio.sleep(0)  # a large reply must not stall the streams beside it
 
     def _take(self) -> list[Delta]:
-        deltas: dict[int, Delta] = {}
-        for _ in range(min(len(self._unread), self._max_per_update)):
-            choice, said, token, finish = self._unread.popleft()
-            delta = deltas.get(choice) or deltas.setdefault(choice, Delta(choice))
-            delta.texts.append(said.text)
-            delta.reasoning += said.reasoning
-            delta.calls += said.calls
-            delta.tokens.append(token)
-            delta.finish = finish
-        return [deltas[choice] for choice in sorted(deltas)]
+        update = self._updates.popleft() if self._updates else {}
+        self._unread = max(self._unread - self._max_per_update, 0)
+        return [update[choice] for choice in sorted(update)]

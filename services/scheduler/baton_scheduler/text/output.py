@@ -7,6 +7,7 @@ flushed, and decodes a growing window for as long as the text ends in a broken c
 import re
 from codecs import utf_8_decode
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from tokenizers import Tokenizer
 
@@ -44,6 +45,15 @@ class TokenBytes(dict[int, bytes]):
         return data
 
 
+@cache  # no larger than the vocabularies
+def _whole(data: bytes) -> Said | None:
+    """What a token says by itself, unless it has part of a character."""
+    try:
+        return Said(data.decode())
+    except UnicodeDecodeError:
+        return None
+
+
 class ChoiceText:
     """The text of one choice. It holds back half a character, and what may become a tool call or a stop string.
 
@@ -54,10 +64,13 @@ class ChoiceText:
         self._token_bytes = token_bytes
         self._stops = StopFilter(stops) if stops else None
         self._parser = TurnParser(form) if form else None
+        self._plain = not (stops or form)
         self._partial = b""
 
     def add(self, token_id: int, finish: Finish | None) -> tuple[Said, Finish | None]:
         """What this token releases, and why the choice ends with it, if it does."""
+        if self._plain and not finish and not self._partial and (whole := _whole(self._token_bytes[token_id])):
+            return whole, None
         data = self._partial if finish is Finish.STOP else self._partial + self._token_bytes[token_id]
         text, used = utf_8_decode(data, "replace", finish is not None)
         self._partial = data[used:]
