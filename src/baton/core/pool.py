@@ -1,7 +1,10 @@
 """Who holds which KV block, and the prefix cache."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
+
+_UNNAMED = b""
 
 
 class BlockPool:
@@ -13,8 +16,9 @@ class BlockPool:
         self._free = list(reversed(range(block_count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, the least recently used first
         self._by_hash: dict[bytes, int] = {}
-        self._hashes: dict[int, bytes] = {}
-        self._changes: dict[bytes, bool] = {}  # whether each name has entered the cache or left it
+        self._hashes = [_UNNAMED] * block_count
+        self._left: list[bytes] = []  # this and the next: the cache, since changes were last taken
+        self._entered: list[bytes] = []
 
     @property
     def available(self) -> int:
@@ -45,45 +49,58 @@ class BlockPool:
             self._holders[block] += 1
 
     def allocate(self) -> int:
-        """One of the `available` blocks. The cache gives one up only when none is free."""
-        if self._free:
-            block = self._free.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            name = self._hashes.pop(block)
-            del self._by_hash[name]
-            self._note(name, cached=False)
-        self._holders[block] = 1
-        return block
+        return self.allocate_many(1)[0]
+
+    def allocate_many(self, count: int) -> list[int]:
+        """So many of the `available` blocks. The cache gives one up only when none is free."""
+        blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        blocks += self._evict(count - len(blocks))
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
+        holders, hashes, idle = self._holders, self._hashes, self._idle
         # Backwards, so that a prefix outlives its continuations, which are of no use without it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            holders[block] -= 1
+            if holders[block]:
                 continue
-            if block in self._hashes:
-                self._idle[block] = None
+            if hashes[block]:
+                idle[block] = None
             else:
                 self._free.append(block)
 
     def index(self, block: int, name: bytes) -> None:
-        """Caches a held block that is full and that nothing will write again."""
-        if name not in self._by_hash:
-            self._by_hash[name] = block
-            self._hashes[block] = name
-            self._note(name, cached=True)
+        self.index_many([block], [name])
+
+    def index_many(self, blocks: Sequence[int], names: Sequence[bytes]) -> None:
+        """Caches held blocks that are full and that nothing will write again."""
+        by_hash, hashes, entered = self._by_hash, self._hashes, self._entered
+        for block, name in zip(blocks, names, strict=True):
+            if name not in by_hash:
+                by_hash[name] = block
+                hashes[block] = name
+                entered.append(name)
 
     def take_changes(self) -> tuple[list[bytes], list[bytes]]:
         """The names that have left the cache since the last call, and those that have entered it."""
-        changes, self._changes = self._changes, {}
-        return [name for name in changes if not changes[name]], [name for name in changes if changes[name]]
+        left, entered = self._left, self._entered
+        self._left, self._entered = [], []
+        if not (left and entered) or set(left).isdisjoint(entered):
+            return left, entered
+        # A name's changes alternate, so a second one undoes the first.
+        return list(Counter(left) - Counter(entered)), list(Counter(entered) - Counter(left))
 
     def restate_cache(self) -> None:
         """Makes the next changes the whole cache, for a listener that knows nothing yet."""
-        self._changes = dict.fromkeys(self._by_hash, True)
+        self._left, self._entered = [], list(self._by_hash)
 
-    def _note(self, name: bytes, *, cached: bool) -> None:
-        # A name's changes alternate, so a second one undoes the first.
-        if self._changes.pop(name, None) is None:
-            self._changes[name] = cached
+    def _evict(self, count: int) -> list[int]:
+        by_hash, hashes, idle = self._by_hash, self._hashes, self._idle
+        blocks = list(islice(idle, count))
+        for block in blocks:
+            self._left.append(name := hashes[block])
+            del idle[block], by_hash[name]
+            hashes[block] = _UNNAMED
+        return blocks
