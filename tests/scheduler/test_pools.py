@@ -112,10 +112,9 @@ def test_a_rollout_keeps_each_conversation_with_one_revision_and_its_template(st
     assert "weights is w on the worker but w2 in the pool canary" in refusal_of(fleet, pool="canary")
 
     def pool_of(**fields):
-        before = Scrape(fleet.url).sum("baton:placements_total", pool="canary")
         stream = fleet.stream(**fields)
-        stream.initial_metadata()
-        pool = "canary" if Scrape(fleet.url).sum("baton:placements_total", pool="canary") > before else "default"
+        wait_until(lambda: any(worker.has_order for worker in workers.values()))
+        [pool] = [name for name, worker in workers.items() if worker.has_order]
         record = workers[pool].answer([7])
         assert list(stream)[-1].route.pool == pool
         return pool, record

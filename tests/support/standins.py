@@ -76,6 +76,10 @@ class StandIn:
         except grpc.RpcError as ending:
             self._orders.put(ending)
 
+    @property
+    def has_order(self):
+        return not self._orders.empty()
+
     def order(self, kind):
         """Waits for the next order, which must be of this kind."""
         order = self._orders.get(timeout=DEADLINE_S)
