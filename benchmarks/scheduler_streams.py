@@ -40,7 +40,8 @@ from tests.support.collector import Collector
 
 TARGET_CLIENTS, TARGET_TOKENS_PER_S = 2000, 50_000
 MAX_DRIFT_MS = 100  # by which the median delay of the last third may exceed that of the first
-RAMP_S, SETTLE_S, MARGIN_S, SCRAPE_EVERY_S = 10, 3, 1, 5
+CLIENTS_JOINING_PER_S = 125
+SETTLE_S, MARGIN_S, SCRAPE_EVERY_S = 3, 1, 5
 CLIENTS = {"grpc": GrpcClient, "http": HttpClient, "grpcio": GrpcioClient}
 
 
@@ -96,7 +97,7 @@ async def converse(front: str, address: str, script: Script, options: argparse.N
     seeds, draw = itertools.count(), random.Random(0)
 
     async def keep_asking(index: int) -> None:
-        await asyncio.sleep(RAMP_S * index / options.clients)
+        await asyncio.sleep(index / CLIENTS_JOINING_PER_S)
         client = CLIENTS[front]()
         await client.connect(address)
         tokens = draw_rest(draw, options.output_tokens)
@@ -146,7 +147,7 @@ def run(front: str, stage: Stage, options: argparse.Namespace) -> Run:
         orders, workers = stack.enter_context(stand_ins(address, stage, roles))
         print(f"{front}: the scheduler is process {scheduler.process.pid}", flush=True)
 
-        from_s = time.monotonic() + RAMP_S + SETTLE_S
+        from_s = time.monotonic() + options.clients / CLIENTS_JOINING_PER_S + SETTLE_S
         until_s = from_s + options.seconds + MARGIN_S
         orders.send(until_s)
         watcher = stack.enter_context(ThreadPoolExecutor(1))
@@ -206,7 +207,7 @@ def report(front: str, script: Script, result: Run) -> list[str]:
         f"  CPU a token  {1e6 * scheduler_s / tokens:.1f} µs, {1e6 * loop_s / tokens:.1f} of them on the event loop;"
         f" {scheduler_s / seconds:.2f} cores, and {others_s / seconds:.2f} for the rest of the benchmark\n"
         f"  token delay  {spread(delays[within(made)])}; p50 {early:.1f} in the first third, {late:.1f} in the last\n"
-        f"  first token  {spread(waits)}",
+        f"  first token  {spread(waits) if waits else 'no request began'}",
         flush=True,
     )
     misses = {

@@ -120,10 +120,10 @@ def rounds_of_jobs(monkeypatch, count, round_s):
     return [number for _, number in ran]
 
 
-def test_jobs_leave_every_other_round_to_other_work(monkeypatch):
-    assert rounds_of_jobs(monkeypatch, 4, 0) == [0, 2, 4, 6]
+def test_jobs_leave_several_rounds_to_other_work(monkeypatch):
+    assert rounds_of_jobs(monkeypatch, 4, 0) == [0, 6, 12, 18]
 
 
 def test_a_busy_loop_neither_starves_the_jobs_nor_is_taken_over_by_them(monkeypatch):
-    assert rounds_of_jobs(monkeypatch, 7, 1.6 * SURE_TURN_EVERY_S) == [0, 2, 2, 2, 4, 4, 4]
-    assert rounds_of_jobs(monkeypatch, 99, 1).count(2) == MOST_IN_A_ROUND
+    assert rounds_of_jobs(monkeypatch, 7, 0.6 * SURE_TURN_EVERY_S) == [0, 6, 6, 6, 12, 12, 12]
+    assert rounds_of_jobs(monkeypatch, 99, 1).count(6) == MOST_IN_A_ROUND
