@@ -7,11 +7,12 @@ from random import Random
 import pytest
 
 from baton.core.request import Attempt, Rank, Record, Sampling
-from baton_scheduler.errors import AttemptsExhausted, NoWorker, Overloaded
+from baton_scheduler.errors import AttemptsExhausted, DeadlineTooNear, NoWorker, Overloaded
 from baton_scheduler.policy.dispatcher import Cancel, Dispatcher
 from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.rules import QueueRules
+from baton_scheduler.policy.tenants import Tenant, TenantRules
 from baton_scheduler.policy.workers import Link, Worker
 
 
@@ -33,7 +34,11 @@ class Peer:
 class World:
     def __init__(self, seed):
         self.random = Random(seed)
-        self.dispatcher = Dispatcher(Fleet("split" if seed % 3 else "colocate"), QueueRules(6))
+        pick = self.random.choice
+        policy = pick(["fcfs", "priority", "shortest", "deadline"])
+        rules = QueueRules(6, pick([80, 999]), pick([2, 999]), policy, pick([0, 0.4]), 20)
+        self.dispatcher = Dispatcher(Fleet("split" if seed % 3 else "colocate"), rules)
+        self.tenants = [Tenant(str(weight), TenantRules(weight)) for weight in range(1, pick([2, 4]))]
         self.peers = {}
         self.records, self.received, self.stop_at = {}, {}, {}
         self.endings, self.attempts, self.seen = {}, set(), Counter()
@@ -64,9 +69,10 @@ class World:
         id, between = str(len(self.records)), self.random.randint
         choices, rank = tuple(range(between(1, 3))), Rank(between(0, 1), int(id))
         record = Record(Attempt(id, 0), rank, (1,) * between(1, 40), Sampling(), between(1, 6), choices=choices)
+        tenant, deadline_s = self.random.choice(self.tenants), self.random.choice([None, None, self.now_s + 1])
         try:
-            self.dispatcher.submit(record, 16, self.now_s)
-        except (NoWorker, Overloaded):
+            self.dispatcher.submit(record, 16, self.now_s, tenant=tenant, deadline_s=deadline_s)
+        except (NoWorker, Overloaded, DeadlineTooNear):
             return
         self.records[id] = record
         for choice in choices:
@@ -144,6 +150,7 @@ class World:
         decision = self.dispatcher.decide(self.now_s)
         for cancel in decision.cancels:
             self.peers[cancel.worker].orders.append(cancel)
+        self.seen.update("made room" for retry in decision.retries if "needed its room" in retry.reason)
         for start in decision.starts:
             record, site = start
             assert record.attempt not in self.attempts
@@ -160,6 +167,7 @@ class World:
                 self.peers[worker].orders.append(start)
         for id, error in decision.ends:
             assert id not in self.endings
+            assert not (isinstance(error, Overloaded | DeadlineTooNear) and Attempt(id, 1) in self.attempts)
             self.endings[id] = type(error) if error else "ok"
 
     def act(self, *, calm):
@@ -196,8 +204,9 @@ def test_every_request_ends_once_with_its_own_tokens_and_leaves_nothing(first_se
             length = min(world.records[id].max_tokens, world.stop_at[id, choice])
             expected = [true_token(id, choice, position) for position in range(length)]
             assert tokens == (expected if world.endings[id] == "ok" else expected[: len(tokens)]), seed
-        assert world.dispatcher.queued == 0
+        assert (world.dispatcher.queued, world.dispatcher.queued_tokens, world.dispatcher.next_wake_s) == (0, 0, None)
         for worker, peer in world.peers.items():
             assert (worker.sequences, worker.prompts, worker.promised, peer.leases) == (0, {}, {}, set()), seed
         seen += world.seen + Counter(world.endings.values())
-    assert seen.keys() == {"ok", "abandoned", NoWorker, Overloaded, AttemptsExhausted, "dropped", "replayed", "no link"}
+    endings = {"ok", "abandoned", NoWorker, Overloaded, DeadlineTooNear, AttemptsExhausted}
+    assert seen.keys() == endings | {"dropped", "replayed", "no link", "made room"}

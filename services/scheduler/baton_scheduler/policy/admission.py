@@ -5,8 +5,8 @@ import math
 from baton_scheduler.errors import DeadlineTooNear, Overloaded, RequestError
 from baton_scheduler.policy.door import Door, Newcomer
 from baton_scheduler.policy.fleet import Fleet
+from baton_scheduler.policy.forecast import Forecaster
 from baton_scheduler.policy.lines import Place, Ticket
-from baton_scheduler.policy.pace import Pace
 from baton_scheduler.policy.progress import Progress
 from baton_scheduler.policy.queue import Queue
 from baton_scheduler.policy.rules import QueueRules
@@ -22,9 +22,9 @@ class Admission:
     def __init__(self, fleet: Fleet, rules: QueueRules) -> None:
         self.queue = Queue()
         self.shares = Shares(fleet)
-        self.pace = Pace(fleet, rules.max_wait_s)
+        self.forecaster = Forecaster(fleet, rules.max_wait_s)
         self._fleet, self._rules = fleet, rules
-        self._door = Door(rules, self.queue, self.pace)
+        self._door = Door(rules, self.queue, self.forecaster)
 
     def check(self, tenant: Tenant, priority: int, deadline_s: float, count: int, now_s: float) -> None:
         """Raises what `enter` is sure to raise, whatever the prompts turn out to be."""
@@ -84,7 +84,7 @@ class Admission:
         ticket.line.started_s = now_s
         if ticket.place.fresh:
             self.queue.charge(ticket)
-            self.pace.note_start(ticket.cost_s, now_s)
+            self.forecaster.note_start(ticket.cost_s, now_s)
         ticket.place = Place(priority, False, 0.0, ticket.place.arrival)
 
     def update(self, ticket: Ticket, now_s: float) -> None:

@@ -253,7 +253,8 @@ class Dispatcher:
         if self._queue.count and not self._look_owed:
             self._take_turns(now_s)
             self._look_s = now_s + LOOK_AGAIN_S
-        admission.pace.note_queue(now_s, waiting=self._queue.count > 0)
+            self._look_owed = bool(self._queue.count and self._next.starts)
+        admission.forecaster.note_queue(now_s, waiting=self._queue.count > 0)
         step_tokens = admission.shares.shield.prompt_tokens if admission.shares.shield else None
         if tunings := self.fleet.tune(now_s, queued=self._queue.count, step_tokens=step_tokens):
             self._next.tunings.extend(tunings)
@@ -262,7 +263,8 @@ class Dispatcher:
         return decision
 
     def _take_turns(self, now_s: float) -> None:
-        while move := self._turns.next_move(now_s):
+        # Cancels are carried out before starts, so preemption must wait for the next look once anything has started.
+        while move := self._turns.next_move(now_s, may_preempt=not self._next.starts):
             if isinstance(move, Go):
                 ticket, need, site, rank = move
                 self._admission.start(ticket, rank.priority, now_s)

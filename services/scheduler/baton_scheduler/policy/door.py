@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from baton_scheduler.errors import Overloaded, RefusalCause
+from baton_scheduler.policy.forecast import Forecast, Forecaster
 from baton_scheduler.policy.lines import Line, Place, Ticket
-from baton_scheduler.policy.pace import Forecast, Pace
 from baton_scheduler.policy.queue import Ahead, Queue
 from baton_scheduler.policy.rules import QueueRules
 
@@ -29,8 +29,8 @@ class Newcomer(NamedTuple):
 
 
 class Door:
-    def __init__(self, rules: QueueRules, queue: Queue, pace: Pace) -> None:
-        self._rules, self._queue, self._pace = rules, queue, pace
+    def __init__(self, rules: QueueRules, queue: Queue, forecaster: Forecaster) -> None:
+        self._rules, self._queue, self._forecaster = rules, queue, forecaster
 
     def check(self, newcomer: Newcomer, now_s: float) -> list[Ticket]:
         """Raises Overloaded, or returns those that must leave a full queue for it."""
@@ -58,11 +58,11 @@ class Door:
         if newcomer.short and ahead.requests:  # it waits no longer than for the reserve alone
             share = min(queue.short_count / self._rules.short_share / ahead.requests, 1.0)
             ahead = Ahead(share * ahead.requests, share * ahead.cost_s)
-        return self._pace.forecast(ahead, now_s)
+        return self._forecaster.forecast(ahead, now_s)
 
     def _forecast_for_all(self, now_s: float) -> Forecast:
         cost_s = sum(line.cost_s(len(line.waiting)) for line in self._queue.lines)
-        return self._pace.forecast(Ahead(self._queue.count, cost_s), now_s)
+        return self._forecaster.forecast(Ahead(self._queue.count, cost_s), now_s)
 
     def _make_room(self, newcomer: Newcomer, now_s: float) -> list[Ticket]:
         requests, tokens = self._excess(newcomer)

@@ -50,7 +50,7 @@ class Turns:
         self._overtakings = 0  # starts since an aged request last had one, while one was waiting
         self._claimant: Ticket | None = None  # for which room has just been made
 
-    def next_move(self, now_s: float) -> Go | Preempt | Stranded | None:
+    def next_move(self, now_s: float, *, may_preempt: bool) -> Go | Preempt | Stranded | None:
         """Each is to be carried out before the next is asked for."""
         if not self._queue.lines:
             return None
@@ -80,7 +80,7 @@ class Turns:
         else:
             if blocked:
                 return None
-        return self._claim(now_s)
+        return self._claim(now_s) if may_preempt else None
 
     def _candidates(self, overdue: Ticket | None, only_short: bool, *, short_first: bool) -> Iterator[Ticket]:
         if self._claimant and not self._claimant.waiting:

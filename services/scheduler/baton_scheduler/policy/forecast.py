@@ -20,7 +20,7 @@ class Forecast(NamedTuple):
     spread_s: float = 0.0  # its standard deviation, were starts to come at random
 
 
-class Pace:
+class Forecaster:
     """Counts only the time in which somebody waits: at other times it is demand that sets the pace."""
 
     def __init__(self, fleet: Fleet, max_wait_s: float) -> None:
