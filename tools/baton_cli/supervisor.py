@@ -95,6 +95,11 @@ class Supervisor:
         self._status_key = secrets.token_urlsafe(32)
         self.address = ""  # at which this machine reaches the scheduler, once everything is ready
 
+    @property
+    def is_listening(self) -> bool:
+        """From then on it may have requests, even while some workers still load."""
+        return any(child.addresses.done() and not child.addresses.cancelled() for child in self._children[:1])
+
     async def start(self) -> None:
         fleet = self._deployment.fleet
         scheduler = self._spawn("scheduler", "scheduler")
@@ -204,7 +209,7 @@ async def _run(supervisor: Supervisor, work: Callable[[Supervisor], Coroutine[An
     try:
         with suppress(asyncio.CancelledError):
             await task
-        if signals == [signal.SIGTERM] and supervisor.address:
+        if signals == [signal.SIGTERM] and supervisor.is_listening:
             task = asyncio.create_task(supervisor.drain())
             with suppress(asyncio.CancelledError):
                 await task
