@@ -63,8 +63,6 @@ def run_scheduler(
 
     forgo_torch()
     _allow_many_connections()
-    # Each prompt has a thread already. The tokenizer's own would spin beside the event loop after every call.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     _run("scheduler", logs, observer, settings.drain_timeout, schedule)
 
 
