@@ -147,8 +147,8 @@ def test_a_tenant_that_holds_every_seat_gives_one_up():
 
 
 def test_a_flood_is_held_back_only_while_another_tenant_is_about():
-    shop, flood = Shop(256, cost=TYPICAL_CPU), Tenant("flood")
-    shop.submit("light", 128, tenant=Tenant("light"))
+    shop, flood, light = Shop(256, cost=TYPICAL_CPU), Tenant("flood"), Tenant("light")
+    shop.submit("light", 128, tenant=light)
     shop.tick()
     for _ in range(400):
         shop.submit(None, 100, 2000, tenant=flood)
@@ -156,8 +156,8 @@ def test_a_flood_is_held_back_only_while_another_tenant_is_about():
     held = shop.worker.sequences
     assert held < 32
     assert 0 < shop.tunings[-1].prompt_tokens < 128
-    assert shop.ranks[shop.started[-1]].gives_way
-    shop.wait(PRESENT_S - 19)
+    assert shop.ranks[shop.started[-1]] > shop.ranks[shop.submit(tenant=light)]
+    shop.wait(PRESENT_S + 1)
     assert shop.worker.sequences > 100
     assert shop.tunings[-1].prompt_tokens is None
 
