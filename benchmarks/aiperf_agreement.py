@@ -83,10 +83,16 @@ def main() -> None:
     if not shutil.which(options.aiperf):
         parser.error(f"there is no program {options.aiperf}; --help says how to install it")
 
-    with Cluster(options.model) as baton, tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(4) as pool:
+    with (
+        Cluster(options.model, "--placement", "split") as baton,  # all streams are then in one batch
+        tempfile.TemporaryDirectory() as scratch,
+        ThreadPoolExecutor(4) as pool,
+    ):
         aiperf = pool.submit(with_aiperf, options.aiperf, baton.url, options.model, Path(scratch, "aiperf"))
         # aiperf takes many seconds to start.
         wait_for(lambda: aiperf.done() or any(w.running for w in baton.status().workers), "aiperf sent nothing")
+        if aiperf.done():
+            aiperf.result()  # raises its failure
         runs = {
             "aiperf": aiperf,
             "baton bench, gRPC": pool.submit(with_bench, baton.address, CALLERS, Path(scratch, "grpc")),

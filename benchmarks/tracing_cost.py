@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--model", default=ModelSettings().model)
     parser.add_argument("--toy", action="store_true", help="a model that costs next to nothing; no target applies")
     parser.add_argument("--copies", type=int, choices=range(2, 9), default=3, help="of each kind")
-    parser.add_argument("--seconds", type=float, default=10, help="that each copy runs")
+    parser.add_argument("--seconds", type=float, default=8, help="that each copy runs")
     options = parser.parse_args()
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
