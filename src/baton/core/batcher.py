@@ -224,14 +224,16 @@ class Batcher:
         if not prompts:
             return
         streams = self._streams(step)
-        budget = self.pace.budget(self._limits.max_num_batched_tokens - streams.decodes, streams)
         first = next((sequence for sequence in prompts if sequence.passed_over >= MOST_PASSED_OVER), prompts[0])
+        # A flood's prompts get short steps of their own, so that another tenant's waits little and then runs alone.
+        gives_way = first.record.rank.gives_way
+        budget = self.pace.budget(self._limits.max_num_batched_tokens - streams.decodes, streams, gives_way=gives_way)
         kept = budget.set_aside(first.planned, _unplanned(first))
         for sequence in sorted(prompts, key=_unplanned):
             if sequence is first:
                 budget.add(kept)
             sequence.passed_over += 1
-            if not budget.tokens:
+            if not budget.tokens or (sequence.record.rank.gives_way and not gives_way):
                 continue
             self._roster.skip_cached(sequence)
             start, wanted = sequence.planned, min(_unplanned(sequence), budget.tokens)

@@ -10,7 +10,8 @@ from baton.core.cost import Shape, StepCost
 LEAST_SHARE = 0.1  # of the streams' own time
 LEAST_TOKENS = 4
 
-KEPT_MISSES = 24
+KEPT_MISSES = 64
+FIRST_MISS = 1.15  # that is feared until so many steps have been timed
 
 
 @dataclass(slots=True)
@@ -59,8 +60,8 @@ class Pace:
     def __init__(self) -> None:
         self.cost: StepCost | None = None
         self.step_target_s: float | None = None
-        self.prompt_tokens: int | None = None  # the most in a step, with or without streams
-        self._misses: deque[float] = deque([1.0, 1.0], maxlen=KEPT_MISSES)  # true time over predicted time
+        self.prompt_tokens: int | None = None  # the most in a step, of prompts that give way
+        self._misses: deque[float] = deque([FIRST_MISS] * 2, KEPT_MISSES)  # true time over predicted time
 
     def limit(self, step_target_s: float | None, prompt_tokens: int | None) -> None:
         self.step_target_s, self.prompt_tokens = step_target_s, prompt_tokens
@@ -68,9 +69,10 @@ class Pace:
     def learn(self, cost: StepCost | None) -> None:
         self.cost = cost
 
-    def budget(self, tokens: int, streams: Shape) -> Budget:
+    def budget(self, tokens: int, streams: Shape, *, gives_way: bool = False) -> Budget:
         """For a step that has `streams` in it so far, and room for so many more tokens."""
-        tokens = min(tokens, self.prompt_tokens or tokens)
+        if gives_way and self.prompt_tokens:
+            tokens = min(tokens, self.prompt_tokens)
         if not (self.cost and self.step_target_s and streams.decodes):
             return Budget(tokens)
         streams_s = self.cost.step_s(streams)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 
+BEHIND_ALL = 2**62  # added to the arrival of a request whose tenant floods
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -36,6 +38,10 @@ class Rank(NamedTuple):
 
     priority: int
     arrival: int
+
+    @property
+    def gives_way(self) -> bool:
+        return self.arrival >= BEHIND_ALL
 
 
 @dataclass(frozen=True, slots=True)

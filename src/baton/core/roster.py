@@ -8,7 +8,7 @@ from bisect import insort
 from collections.abc import Collection
 
 from baton.core.events import Admitted, Ended, Event, Recalled, Reserved, Returned
-from baton.core.hashing import block_hashes
+from baton.core.hashing import later_hashes
 from baton.core.pool import BlockPool
 from baton.core.request import Attempt
 from baton.core.sequence import Part, Sequence
@@ -88,8 +88,8 @@ class Roster:
         full = sequence.computed // self._block_size
         if full > len(sequence.hashes):
             self._name_blocks(sequence)
-        for i in range(sequence.indexed_blocks, full):
-            self._pool.index(sequence.blocks[i], sequence.hashes[i])
+        if (first := sequence.indexed_blocks) < full:
+            self._pool.index_many(sequence.blocks[first:full], sequence.hashes[first:full])
         sequence.indexed_blocks = full
 
     def fork(self, parent: Sequence, choice: int) -> Sequence:
@@ -135,7 +135,7 @@ class Roster:
 
     def _name_blocks(self, sequence: Sequence) -> None:
         salt = sequence.record.cache_salt
-        sequence.hashes = block_hashes(sequence.token_ids, self._block_size, salt, sequence.hashes)
+        sequence.hashes += later_hashes(sequence.token_ids, self._block_size, salt, sequence.hashes)
 
     def _match(self, sequence: Sequence, first: int) -> list[int]:
         # Whoever samples needs the last token's logits, and those are not cached.
@@ -158,7 +158,7 @@ class Roster:
             self._recall_for(sequence, needed - pool.available)
             return False
         pool.hold(found)
-        sequence.blocks = found + [pool.allocate() for _ in range(missing)]
+        sequence.blocks = found + pool.allocate_many(missing)
         self._count_cached(sequence, len(found))
         return True
 

@@ -11,24 +11,22 @@ from baton_scheduler.policy.outlook import Outlook
 from baton_scheduler.policy.placement import MUCH_LONGER, Kind, Site, Wait, site_of
 from baton_scheduler.policy.room import blocks_to_start, has_room
 from baton_scheduler.policy.targets import Targets
+from baton_scheduler.policy.workers import FEW_TOKENS
 
 # A second of prompt work costs more than a second of waiting, as it holds up later prompts too,
 WORK_WEIGHT = 2.0
 # and more on a worker that has streams, or is about to get them.
-DECODER_WEIGHT = 0.25
-STREAM_WEIGHT = 0.25
-MOST_STREAMS_WEIGHED = 8
+DECODER_WEIGHT = 0.1
+STREAMS_WEIGHT = 2.0  # with MANY_STREAMS or more; it falls with the square of their number
+MANY_STREAMS = 8
 GAP_WEIGHT = 0.1  # of the seconds that a stream spends and causes, which the gap target already bounds
 
 TARGET_SHARE = 0.8  # of the first-token target that an estimate may use up
-CLEAR_GAIN = 1.25  # for which a prefill worker takes streams
+
 
 # A second batch reads the weights again. On one CPU it also slows the first, so the first must be large already.
 WORTH_SHARING_STEPS = 1.25
-WORTH_SHARING_CPU_STEPS = 2.5
-
-# The gap in which a hand-off falls lasts up to three steps, and is a p95 gap among fewer tokens than this.
-FEW_TOKENS = 20
+WORTH_SHARING_CPU_STEPS = 2.2
 
 
 class _Offer(NamedTuple):
@@ -38,6 +36,7 @@ class _Offer(NamedTuple):
     price_s: float
     placements: int  # equal workers take turns
     start_s: float  # until the first token
+    hungry: bool  # its next step would not be full without the prompt
     outlook: Outlook
 
 
@@ -54,14 +53,18 @@ class Chooser:
         self._rooms: dict[Outlook, bool] = {}
         self._prefill_start_s = inf  # on the best of the prefill workers that take no prompt now
 
-    def choose(self) -> Site | Wait:
+    def choose(self, waited_s: float) -> Site | Wait:
         if not self._able:
             return Wait.FOREVER
         host = next(filter(self._has_room, self._decoders), None)
         if host is None:
             return self._without_decoder()
+        left_s = (self._targets.ttft_s or inf) - waited_s
         for offer in self._offers(host):
-            if offer.late and offer.start_s > self._prefill_start_s:
+            # Waiting for a prefill worker may be quicker, or the only way left to meet the target.
+            if offer.start_s > self._prefill_start_s and (
+                offer.late or self._prefill_start_s <= left_s < offer.start_s
+            ):
                 continue
             if site := self._accept(offer.outlook):
                 return site
@@ -77,7 +80,7 @@ class Chooser:
         if not self._decoders:
             return self._alone(offers[0], "no_decode_worker")
         # On as few as can be, so that the others keep their long steps.
-        return self._alone(max(offers, key=lambda outlook: outlook.worker.sequences), "decoders_full")
+        return self._alone(max(offers, key=lambda outlook: outlook.worker.lasting), "decoders_full")
 
     def _offers(self, host: Outlook | None, among: Sequence[Outlook] = ()) -> Iterator[_Offer]:
         """The cheapest first. A prefill worker's streams are priced as if on the `host`."""
@@ -89,32 +92,35 @@ class Chooser:
         target_s = TARGET_SHARE * self._targets.start_s(typical.base_s, whole_s)
         patience_s = max(target_s - whole_s, 0.0) / 2
         works_s = {known: whole_s}
-        offers = []
+        offers, best_busy_s = [], inf
         for outlook in outlooks:
             worker = outlook.worker
             if (tokens := uncached_tokens(worker, need)) not in works_s:
                 works_s[tokens] = typical.chunk_s(known - tokens, tokens)
             speed = outlook.sample_prompt_s / sample_s
             work_s, ahead_s, window_s = speed * works_s[tokens], outlook.backlog_s(now_s), outlook.window_s
-            streams, decodes = worker.sequences, worker.role == "decode"
+            streams, decodes = worker.lasting, worker.role == "decode"
             # Its cache is worth a wait, and so is a worker whose streams the prompt would not slow.
             accepted_s = window_s + WORK_WEIGHT * (speed * whole_s - work_s) * outlook.share
             if not streams:
                 accepted_s += min(work_s, patience_s)
-            takes = ahead_s < accepted_s
+            hungry = ahead_s < window_s
             if MUCH_LONGER * work_s < outlook.shortest_long_s < inf and outlook.brief_s < window_s:
-                takes, ahead_s = True, min(ahead_s, outlook.brief_s + window_s + work_s)
+                hungry, ahead_s = True, min(ahead_s, outlook.brief_s + window_s + work_s)
+            takes = hungry or ahead_s < accepted_s
             start_s = (ahead_s + work_s) / outlook.share
-            if not takes:
-                if not decodes and start_s < self._prefill_start_s:
-                    self._prefill_start_s = start_s
-                continue
-            weight = WORK_WEIGHT + STREAM_WEIGHT * min(worker.running, streams, MOST_STREAMS_WEIGHED)
+            if not takes and not decodes and start_s < self._prefill_start_s:
+                self._prefill_start_s = start_s
+            weight = WORK_WEIGHT + STREAMS_WEIGHT * (min(worker.running, streams, MANY_STREAMS) / MANY_STREAMS) ** 2
             streams_on = outlook if decodes or host is None else host
             price_s = start_s + work_s * (weight + DECODER_WEIGHT * decodes) + gap_weight * streams_on.stream_price_s
-            offers.append((start_s > target_s, price_s, worker.placements, start_s, outlook))
+            if not takes:
+                best_busy_s = min(best_busy_s, price_s)
+            else:
+                offers.append((start_s > target_s, price_s, worker.placements, start_s, hungry, outlook))
         offers.sort(key=itemgetter(0, 1, 2))
-        return map(_Offer._make, offers)
+        # Where a worker has enough to do for now, nothing is lost by waiting for a better one.
+        return (offer for offer in map(_Offer._make, offers) if offer.hungry or offer.price_s <= best_busy_s)
 
     def _accept(self, outlook: Outlook) -> Site | None:
         need, worker = self._need, outlook.worker
@@ -136,6 +142,7 @@ class Chooser:
     def _why_keep(self, prefiller: Outlook, host: Outlook | None) -> Kind | None:
         """The reason, if any, for which a prefill worker should generate what it has prefilled."""
         need = self._need
+        # The gap in which a hand-off falls lasts up to three steps.
         if need.tokens_left <= (2 if self._targets.itl_s is None else FEW_TOKENS):
             return "few_tokens"
         if host is None:
@@ -147,9 +154,11 @@ class Chooser:
         if self._links.copy_s(source, reader, blocks * source.block_bytes) > work_s + host.step_target_s:
             return "slow_link"
         worth = WORTH_SHARING_CPU_STEPS if reader.device == "cpu" else WORTH_SHARING_STEPS
-        if not source.sequences and host.streams_s < worth * reader.prices.base_s:
+        if not source.lasting and host.streams_s < worth * reader.prices.base_s:
             return None
-        return "idle_prefill_worker" if CLEAR_GAIN * prefiller.stream_price_s < host.stream_price_s else None
+        # A prefill worker has seldom timed a stream's step, so the host's time is scaled by their speeds at prompts.
+        scale = reader.prices.base_s / source.prices.base_s * prefiller.sample_prompt_s / host.sample_prompt_s
+        return "idle_prefill_worker" if scale * prefiller.stream_price_s < host.stream_price_s else None
 
     def _has_room(self, outlook: Outlook) -> bool:
         if outlook not in self._rooms:

@@ -113,12 +113,12 @@ class Fleet:
 
     # Decisions.
 
-    def choose(self, need: Need, now_s: float) -> Site | Wait:
+    def choose(self, need: Need, now_s: float, waited_s: float = 0.0) -> Site | Wait:
         need = self._expecting(need)
         self._refresh_changed(now_s)
         if self.placement != "auto":
             return fixed.choose(need, self._staying, self.targets.itl_s, split=self._split)
-        return Chooser(need, self._outlooks, self.links, self.targets, now_s).choose()
+        return Chooser(need, self._outlooks, self.links, self.targets, now_s).choose(waited_s)
 
     def victims(self, need: Need, running: Iterable[Placement]) -> list[Placement]:
         """The first few of `running`, all on one worker, whose removal makes room. They are taken to be removed."""

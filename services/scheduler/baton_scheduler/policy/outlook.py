@@ -44,11 +44,11 @@ class Outlook:
         self.streams_s, self.sample_prompt_s = streams_s(worker), prices.chunk_s(0, SAMPLE_PROMPT_TOKENS)
         self.step_target_s = targets.step_s(worker, self.streams_s)
         prompt_s = worker.max_num_batched_tokens * prices.prompt_token_s
-        if worker.sequences:
+        if worker.lasting:
             prompt_s = min(prompt_s, self.step_target_s - self.streams_s)
         prompt_s = max(prompt_s, LEAST_SHARE * self.streams_s)
         self.share = prompt_s / (prompt_s + self.streams_s)
-        self.window_s = min(prompt_s * (2 if worker.sequences else 1), (targets.ttft_s or inf) / 4)
+        self.window_s = min(prompt_s * (2 if worker.lasting else 1), (targets.ttft_s or inf) / 4)
         self.brief_s = sum(seconds for seconds in prompts_s if seconds <= self.window_s)
         self.shortest_long_s = min((seconds for seconds in prompts_s if seconds > self.window_s), default=inf)
         self.stream_price_s = (2 * self.streams_s - prices.base_s) / (1 - min(self.busy, MOST_BUSY))

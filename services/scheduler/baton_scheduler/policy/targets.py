@@ -11,7 +11,7 @@ DEFAULT_GAP_OVER_STREAMS = 3
 DEFAULT_START_STEPS = 40
 DEFAULT_START_OVER_PROMPT = 4
 
-STEP_SHARE = 0.96  # of the gap target; the rest is for what happens between steps
+STEP_SHARE = 0.95  # of the gap target; the rest is for what happens between steps
 
 
 class Targets(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from baton.core.request import Rank
+from baton.core.request import BEHIND_ALL, Rank
 from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.lines import Ticket
 from baton_scheduler.policy.need import Need
@@ -22,10 +22,6 @@ AGED_TURN = 4  # one start in so many goes to a request that has aged
 
 CLAIMANTS = 4  # of so many tenants, the first request may preempt
 CLAIM_PAUSE_S = 0.25  # before the same request looks for others to preempt again
-
-# Added to the arrival in a flood's ranks, so that workers favour the other tenants' prompts and blocks. An attempt has
-# one rank on all its workers, and no two requests have the same, which is all that their freedom from deadlock needs.
-BEHIND_ALL = 2**62
 
 
 class Go(NamedTuple):
@@ -63,7 +59,7 @@ class Turns:
             if blocked and not _is_shorter(ticket, blocked[-1]):
                 continue
             need = ticket.progress.next_need()
-            site = self._fleet.choose(need, now_s)
+            site = self._fleet.choose(need, now_s, now_s - ticket.since_s)
             if isinstance(site, Site):
                 if self._is_held_back(need, site, now_s):
                     return None

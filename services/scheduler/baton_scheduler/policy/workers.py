@@ -9,6 +9,9 @@ from baton.core.request import Attempt
 
 DEFAULT_POOL = "default"
 
+# A stream of no more is soon over, and its longest gap counts toward its p95.
+FEW_TOKENS = 20
+
 Role = Literal["prefill", "decode"]
 WorkerState = Literal["ready", "checking", "unpaired", "draining"]
 
@@ -85,7 +88,8 @@ class Worker:
 
     # Counted when an order is given, since a report is always a little old.
     streams: dict[tuple[Attempt, int], Stream] = field(default_factory=dict, repr=False)  # by choice
-    sequences: int = 0  # this and the next two: summed over the streams
+    sequences: int = 0  # this and the next three: summed over the streams
+    lasting: int = 0
     context_tokens: int = 0
     most_growth_tokens: int = 0
     peak_growth_tokens: int | None = None  # None: to be worked out when it matters
@@ -132,6 +136,7 @@ class Worker:
 
     def _count(self, stream: Stream, sign: int) -> None:
         self.sequences += sign
+        self.lasting += sign * (stream.max_tokens > FEW_TOKENS)
         self.context_tokens += sign * stream.context_tokens
         self.most_growth_tokens += sign * stream.most_growth_tokens
         self.peak_growth_tokens = None
