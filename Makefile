@@ -47,6 +47,8 @@ bench: $(TOOLS)
 	$(PYTHON) -m benchmarks.plan_speed
 	$(PYTHON) -m benchmarks.link_checks
 	$(PYTHON) -m benchmarks.scheduler_streams
+	$(PYTHON) -m benchmarks.overload goodput
+	$(PYTHON) -m benchmarks.overload flood
 
 bench-gpu: $(TOOLS)
 	$(PYTHON) -m benchmarks.gpu_engine
