@@ -100,7 +100,7 @@ class SchedulerSettings:
     http_port: int = setting(8000, "The port of the OpenAI routes; 0 takes a free one.", min=0, max=65535)
     served_model_name: str | None = setting(None, "The name that clients ask for. Unset: the value of --model.")
     placement: Literal["auto", "split", "colocate"] = setting(
-        "split",
+        "auto",
         "`auto` chooses for each request, and changes roles; `split` hands each prompt from a prefill to a decode"
         " worker; `colocate` makes every worker a replica.",
     )
