@@ -47,8 +47,7 @@ bench: $(TOOLS)
 	$(PYTHON) -m benchmarks.plan_speed
 	$(PYTHON) -m benchmarks.link_checks
 	$(PYTHON) -m benchmarks.scheduler_streams
-	$(PYTHON) -m benchmarks.overload goodput
-	$(PYTHON) -m benchmarks.overload flood
+	$(PYTHON) -m benchmarks.overload
 
 bench-gpu: $(TOOLS)
 	$(PYTHON) -m benchmarks.gpu_engine
