@@ -85,8 +85,8 @@ CASES = {
     "text": Case(
         "tokenising",
         "p95 first token",
-        "--load-format dummy",
-        "--workload agent --prompt-scale 7 --max-prompt-tokens 7000 --output-scale 0.05 --prompts-as text",
+        "--load-format dummy --placement colocate --prefill 0",
+        "--workload agent --prompt-scale 7 --max-prompt-tokens 7000 --output-scale 0.02 --prompts-as text",
         "--prompts-as",
         "ids",
         one_layer=True,
@@ -136,7 +136,7 @@ def holds(case: Case, model: str, scratch: Path) -> bool:
     verdict = before.verdict
     print(f"  {verdict.bottleneck}: {verdict.evidence} {verdict.advice}", flush=True)
     if verdict.bottleneck != case.bottleneck or case.flag not in verdict.advice:
-        print(f"  MISSED: it is {case.bottleneck}, which {case.flag} mends")
+        print(f"  MISSED: it is {case.bottleneck}, which {case.flag} mends. The server said: {before.server}")
         return False
     value = case.value or verdict.advice.split()[-1].rstrip(".")
     after = measure(case, model, scratch / "after", case.flag, value)
