@@ -31,12 +31,13 @@ LLAMA_8B = Path(__file__).parent / "shapes/llama-3.1-8b"
 ATTAINMENT = 0.95
 RESOLUTION = 1.015  # between two rates that are told apart
 DEFAULT_BUDGET = 8192  # all that `auto` gets
-REPLICA_BUDGETS = (512, 768, 1024, 384, 256, 2048, 8192, 192, 128)
+REPLICA_BUDGETS = (512, 768, 1024, 384, 320, 256, 192, 160, 128, 2048, 8192)
 SPLIT_BUDGETS = (2048, 8192)
 TRACE_RATIO, SHIFTING_RATIO = 0.97, 1.3
 
 PHASE_S = 30
-PHASES = (((4096, 12288), (32, 96)), ((64, 256), (512, 1536))) * 2  # the ranges of prompts and of outputs
+# The ranges of prompts and of outputs, and a pace at which each phase needs about the same number of GPUs.
+PHASES = (((4096, 12288), (32, 96), 2 / 3), ((64, 256), (512, 1536), 4 / 3)) * 2
 
 Traffic = Callable[[float], list[Request]]  # at so many requests a second
 
@@ -60,10 +61,11 @@ def replayed(trace: str, count: int | None) -> Traffic:
 
 def shifting(rate: float) -> list[Request]:
     random, due_s, requests = Random(0), 0.0, []
-    while (due_s := due_s + random.expovariate(rate)) < PHASE_S * len(PHASES):
-        prompts, outputs = PHASES[int(due_s // PHASE_S)]
+    while due_s < PHASE_S * len(PHASES):
+        prompts, outputs, pace = PHASES[int(due_s // PHASE_S)]
         prompt = Segment(random.getrandbits(64), random.randint(*prompts))
         requests.append(Request(due_s, (prompt,), random.randint(*outputs)))
+        due_s += random.expovariate(rate * pace)
     return requests
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cluster import wait_for
-from tests.support.traffic import answer, crowd, seeded
+from tests.support.traffic import answer, crowd, expect_short_answers, seeded
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2  # KV heads, layers, K and V, tokens, head size, bf16
 
@@ -52,6 +52,7 @@ def test_preempted_or_not(split, cluster, request):
 
     def replies_with_a_preemption():
         """On a busy machine the requests may happen not to meet."""
+        expect_short_answers(small)
         replies = [call.result() for call in [small.submit(**request) for request in requests]]
         return any(reply.route.attempts > 1 for reply in replies) and replies
 

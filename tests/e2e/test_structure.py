@@ -9,7 +9,7 @@ import pytest
 from baton_client.v1 import inference_pb2 as pb
 from tests.support.cluster import wait_for
 from tests.support.schemas import SCHEMAS, check
-from tests.support.traffic import answer, crowd, seeded
+from tests.support.traffic import answer, crowd, expect_short_answers, seeded
 
 QUESTION = {"role": "user", "content": "Who is it?"}
 
@@ -44,6 +44,7 @@ def test_a_format_holds_through_preemption_and_changes_no_token(split, tcp):
     requests = [held(f"held preemption {i}", 190, 300, regex=pattern) for i in range(5)]
 
     def replies_with_a_preemption():
+        expect_short_answers(tcp)
         replies = [call.result() for call in [tcp.submit(**request) for request in requests]]
         return any(reply.route.attempts > 1 for reply in replies) and replies
 

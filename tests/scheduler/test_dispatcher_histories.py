@@ -11,6 +11,7 @@ from baton_scheduler.errors import AttemptsExhausted, DeadlineTooNear, NoWorker,
 from baton_scheduler.policy.dispatcher import Cancel, Dispatcher
 from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.links import Verdict
+from baton_scheduler.policy.roles import Roles
 from baton_scheduler.policy.rules import QueueRules
 from baton_scheduler.policy.tenants import Tenant, TenantRules
 from baton_scheduler.policy.workers import Link, Worker
@@ -32,12 +33,12 @@ class Peer:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, placement=None):
         self.random = Random(seed)
         pick = self.random.choice
         policy = pick(["fcfs", "priority", "shortest", "deadline"])
         rules = QueueRules(6, pick([80, 999]), pick([2, 999]), policy, pick([0, 0.4]), 20)
-        self.dispatcher = Dispatcher(Fleet("split" if seed % 3 else "colocate"), rules)
+        self.dispatcher = Dispatcher(Fleet(placement or ("split" if seed % 3 else "colocate")), rules)
         self.tenants = [Tenant(str(weight), TenantRules(weight)) for weight in range(1, pick([2, 4]))]
         self.peers = {}
         self.records, self.received, self.stop_at = {}, {}, {}
@@ -148,6 +149,7 @@ class World:
             assert not any(other.prefill is pair.prefill or other.decode is pair.decode for other in under_way)
             self.peers[pair.decode].check = pair
         decision = self.dispatcher.decide(self.now_s)
+        self.seen.update("role changed" for tuning in decision.tunings if tuning.role_changed)
         for cancel in decision.cancels:
             self.peers[cancel.worker].orders.append(cancel)
         self.seen.update("made room" for retry in decision.retries if "needed its room" in retry.reason)
@@ -188,25 +190,39 @@ class World:
         return bool(moves)
 
 
+def live_through(seed, placement=None):
+    """Checks one history, and says what was seen in it."""
+    world = World(seed, placement)
+    world.join("prefill"), world.join("decode")
+    world.decide()
+    for _ in range(300):
+        world.act(calm=False)
+    assert not all(world.act(calm=True) for _ in range(5000)), f"seed {seed} never comes to rest"
+
+    assert world.endings.keys() == world.records.keys(), seed
+    for (id, choice), tokens in world.received.items():
+        length = min(world.records[id].max_tokens, world.stop_at[id, choice])
+        expected = [true_token(id, choice, position) for position in range(length)]
+        assert tokens == (expected if world.endings[id] == "ok" else expected[: len(tokens)]), seed
+    assert (world.dispatcher.queued, world.dispatcher.queued_tokens, world.dispatcher.next_wake_s) == (0, 0, None)
+    for worker, peer in world.peers.items():
+        assert (worker.streams, worker.prompts, worker.promised, peer.leases) == ({}, {}, {}, set()), seed
+        assert worker.sequences == worker.context_tokens == worker.most_growth_tokens == 0
+    return world.seen + Counter(world.endings.values())
+
+
 @pytest.mark.parametrize("first_seed", range(0, 300, 100))
 def test_every_request_ends_once_with_its_own_tokens_and_leaves_nothing(first_seed):
-    seen = Counter()
-    for seed in range(first_seed, first_seed + 100):
-        world = World(seed)
-        world.join("prefill"), world.join("decode")
-        world.decide()
-        for _ in range(300):
-            world.act(calm=False)
-        assert not all(world.act(calm=True) for _ in range(5000)), f"seed {seed} never comes to rest"
-
-        assert world.endings.keys() == world.records.keys(), seed
-        for (id, choice), tokens in world.received.items():
-            length = min(world.records[id].max_tokens, world.stop_at[id, choice])
-            expected = [true_token(id, choice, position) for position in range(length)]
-            assert tokens == (expected if world.endings[id] == "ok" else expected[: len(tokens)]), seed
-        assert (world.dispatcher.queued, world.dispatcher.queued_tokens, world.dispatcher.next_wake_s) == (0, 0, None)
-        for worker, peer in world.peers.items():
-            assert (worker.sequences, worker.prompts, worker.promised, peer.leases) == (0, {}, {}, set()), seed
-        seen += world.seen + Counter(world.endings.values())
+    seen = sum(map(live_through, range(first_seed, first_seed + 100)), Counter())
     endings = {"ok", "abandoned", NoWorker, Overloaded, DeadlineTooNear, AttemptsExhausted}
     assert seen.keys() == endings | {"dropped", "replayed", "no link", "made room"}
+
+
+def test_so_it_does_under_auto_while_roles_change_at_random(monkeypatch):
+    def change(roles, outlooks, now_s):
+        return [outlook.worker for outlook in outlooks if random.random() < 0.1]
+
+    random = Random(0)
+    monkeypatch.setattr(Roles, "change", change)
+    seen = sum((live_through(seed, "auto") for seed in range(16)), Counter())
+    assert seen.keys() >= {"ok", "replayed", "no link", "made room", "role changed"}

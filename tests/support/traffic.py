@@ -38,3 +38,10 @@ def crowd(baton, size, max_tokens=30_000):
         for call in calls:
             call.cancel()
     baton.wait_until_idle()
+
+
+def expect_short_answers(baton):
+    """Has the scheduler keep too little room for the answers that come next, so that some are preempted."""
+    ends_at_once = {"stop_token_ids": [5], "sampling": {"logit_bias": {5: 100}}}
+    for _ in range(2):
+        baton.generate(token_ids={"ids": [5]}, n=128, max_tokens=400, **ends_at_once)

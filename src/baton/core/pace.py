@@ -11,6 +11,7 @@ LEAST_SHARE = 0.1  # of the streams' own time
 LEAST_TOKENS = 4
 
 KEPT_MISSES = 64
+WIDEST_SPREAD = 1.3  # over the median miss; shorter chunks would not mend more
 FIRST_MISS = 1.15  # that is feared until so many steps have been timed
 
 
@@ -76,8 +77,9 @@ class Pace:
         if not (self.cost and self.step_target_s and streams.decodes):
             return Budget(tokens)
         streams_s = self.cost.step_s(streams)
-        # The fit is right on average, but a target is about the slow steps. The very slowest may be a mere pause.
-        target_s = self.step_target_s / sorted(self._misses)[-2]
+        # The fit is right on average, but a target is about the slow steps. The very slowest are mere pauses.
+        misses = sorted(self._misses)
+        target_s = self.step_target_s / min(misses[-2], WIDEST_SPREAD * misses[len(misses) // 2])
         return Budget(tokens, max(target_s - streams_s, LEAST_SHARE * streams_s), self.cost)
 
     def observe(self, shape: Shape, seconds: float) -> None:
