@@ -40,8 +40,8 @@ from tests.support.collector import Collector
 
 TARGET_CLIENTS, TARGET_TOKENS_PER_S = 2000, 50_000
 MAX_DRIFT_MS = 100  # by which the median delay of the last third may exceed that of the first
-CLIENTS_JOINING_PER_S = 125
-SETTLE_S, MARGIN_S, SCRAPE_EVERY_S = 3, 1, 5
+CLIENTS_JOINING_PER_S = 100
+SETTLE_S, MARGIN_S, SCRAPE_EVERY_S = 8, 1, 5
 CLIENTS = {"grpc": GrpcClient, "http": HttpClient, "grpcio": GrpcioClient}
 
 
@@ -199,7 +199,8 @@ def report(front: str, script: Script, result: Run) -> list[str]:
         return "p50 {:.1f}, p99 {:.1f}, most {:.1f} ms".format(*np.percentile(values, [50, 99, 100]))
 
     seconds, scheduler_s, loop_s, others_s = np.subtract(after, before)
-    tokens, delays = within(arrived).sum(), 1000 * np.subtract(arrived, made)
+    tokens = min(within(arrived).sum(), within(made).sum())  # catching up on earlier seconds does not count
+    delays = 1000 * np.subtract(arrived, made)
     early, late = np.median(delays[within(made, end=1 / 3)]), np.median(delays[within(made, start=2 / 3)])
     print(
         f"  delivered    {tokens / seconds:,.0f} tokens/s in {within(sent).sum() / seconds:,.0f} messages/s,"
