@@ -1,7 +1,7 @@
 """Overloads a real Baton of two CPU workers, and checks that it stays orderly.
 
-Run from the repository's root on a quiet machine: python -m benchmarks.overload goodput|flood [FLAGS]
-`goodput` offers three times the capacity; `flood` has one tenant flood beside another. Exits with 1 on a miss.
+Run from the repository's root on a quiet machine: python -m benchmarks.overload [FLAGS]
+It offers three times the capacity, and then has one tenant flood beside another. Exits with 1 on a miss.
 """
 
 import argparse
@@ -107,24 +107,19 @@ async def memory_at(process: psutil.Process, delay_s: float) -> float:
 async def check_goodput(driver: Driver, scheduler: psutil.Process, scale: float) -> list[bool]:
     rate = await capacity(driver, scale)
     print(f"capacity: {rate:.1f} requests/s", flush=True)
-    settled_s, stage_s = 5 * scale, 15 * scale
-    peaks = [
-        goodput(await run(driver, arrivals(load * rate, 0, stage_s, CHAT)), f"{load}x", settled_s, stage_s)
-        for load in (0.8, 1.0, 1.3)
-    ]
-
-    begin_s, end_s, over_s = 6 * scale, 36 * scale, 46 * scale
-    requests = arrivals(3 * rate, begin_s, end_s, CHAT)
-    requests += arrivals(rate / 2, 0, begin_s, CHAT) + arrivals(rate / 2, end_s, over_s, CHAT)
+    calm_s, begin_s, end_s, over_s = (seconds * scale for seconds in (4, 20, 44, 51))
+    requests = arrivals(rate / 2, 0, calm_s, CHAT) + arrivals(1.2 * rate, calm_s, begin_s, CHAT)
+    requests += arrivals(3 * rate, begin_s, end_s, CHAT) + arrivals(rate / 2, end_s, over_s, CHAT)
+    settled_s = begin_s + calm_s
     outcomes, early_mb, late_mb = await asyncio.gather(
-        run(driver, requests), memory_at(scheduler, begin_s + settled_s), memory_at(scheduler, end_s)
+        run(driver, requests), memory_at(scheduler, settled_s), memory_at(scheduler, end_s)
     )
-    held = goodput(outcomes, "3x", begin_s + settled_s, end_s)
-    share = held / (max(*peaks, held) or 1)
+    near, held = goodput(outcomes, "1.2x", (calm_s + begin_s) / 2, begin_s), goodput(outcomes, "3x", settled_s, end_s)
+    share = held / max(rate, near, held)  # no lighter load can have more goodput than the capacity
     refusals_ms = [1000 * (outcome.ended_s - outcome.due_s) for outcome in outcomes if outcome.ending == "rejected"]
     median_ms, p99_ms, most_ms = np.percentile(refusals_ms or [np.inf], [50, 99, 100])
     slow = sum(ms >= LONGEST_REFUSAL_MS for ms in refusals_ms)
-    calm_ms = np.mean(first_tokens_ms(outcomes, 0, begin_s))
+    calm_ms = np.mean(first_tokens_ms(outcomes, 0, calm_s))
     recovery_s = next(
         (
             at_s - end_s
@@ -150,7 +145,7 @@ async def check_goodput(driver: Driver, scheduler: psutil.Process, scale: float)
 
 async def check_flood(driver: Driver, scale: float) -> list[bool]:
     async def light_tenant_ms(flood: Lengths | None) -> Sequence[float]:
-        begin_s, end_s = 1.0, 1 + 20 * scale
+        begin_s, end_s = 1.0, 1 + 10 * scale
         requests = [request(0, LIGHT, "light"), *arrivals(LIGHT_RATE, begin_s, end_s, LIGHT, "light")]
         requests += arrivals(FLOOD_RATE, begin_s, end_s, flood) if flood else []
         outcomes = await run(driver, requests)
@@ -175,15 +170,15 @@ async def measure(baton: Cluster, arguments: argparse.Namespace) -> list[bool]:
     async with connect(baton.url if arguments.http else baton.address, KEYS["flood"]) as client:
         driver = Driver(client, replace(await find_prompter(client), tenant_keys=KEYS))
         await run(replace(driver, max_retries=100), [request(0, CHAT) for _ in range(16)], 8)
-        if arguments.case == "flood":
-            return await check_flood(driver, arguments.scale)
         scheduler = next(child for child in baton.up.children() if "scheduler" in child.cmdline())
-        return await check_goodput(driver, scheduler, arguments.scale)
+        # In this order, as the light tenant would be shielded for a while after its last request.
+        results = await check_goodput(driver, scheduler, arguments.scale) if arguments.only != "flood" else []
+        return results + (await check_flood(driver, arguments.scale) if arguments.only != "goodput" else [])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=("goodput", "flood"))
+    parser.add_argument("--only", choices=("goodput", "flood"))
     parser.add_argument("--placement", default="auto", choices=("auto", "split", "colocate"))
     parser.add_argument("--http", action="store_true", help="call the OpenAI routes, not gRPC")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the length of each stage")

@@ -1,6 +1,7 @@
 """Gives each request a ticket or a refusal, and keeps the queue and the tenants' accounts in step with its progress."""
 
 import math
+from dataclasses import replace
 
 from baton_scheduler.errors import DeadlineTooNear, Overloaded, RequestError
 from baton_scheduler.policy.door import Door, Newcomer
@@ -67,6 +68,18 @@ class Admission:
         self.shares.note_arrival(line, prompt_tokens, now_s)
         self._fleet.arrived(need, now_s)
         return ticket, refusals
+
+    def adopt(self, old: Ticket, now_s: float) -> Ticket:
+        """It has passed a door once, and passes none here. Its tenant pays for it once."""
+        request, line = old.progress, self.shares.line_of(old.line.tenant)
+        ticket = replace(old, line=line, cost_s=self._fleet.cost_s(request.next_need()))
+        if old.place.fresh:
+            line.tenant.spend(now_s, tokens=ticket.expected_tokens)
+        else:
+            ticket.expected_tokens = ticket.prompt_tokens + sum(map(len, request.emitted))
+        line.open += 1
+        self.queue.add(ticket, now_s)
+        return ticket
 
     def expired(self, now_s: float) -> Refusal | None:
         ticket = self.queue.next_to_expire

@@ -142,8 +142,8 @@ class Dispatcher:
         *,
         tenant: Tenant | None = None,
         deadline_s: float | None = None,
-    ) -> None:
-        """`block_size` is that of the record's hashes."""
+    ) -> Ticket:
+        """`block_size` is that of the record's hashes. The ticket is only for another dispatcher's `adopt`."""
         if not self.usable:
             raise NoWorker(self.fleet.why_no_worker())
         self._now_s = now_s
@@ -153,11 +153,21 @@ class Dispatcher:
         for other, error in displaced:
             self._fail(other.id, error)
         self.look_again()
+        return ticket
+
+    def adopt(self, stranded: Ticket, now_s: float) -> Ticket:
+        """Goes on with a request that another dispatcher has ended with NoWorker."""
+        self._now_s = now_s
+        ticket = self._admission.adopt(stranded, now_s)
+        self._requests[ticket.id], self._tickets[ticket.id] = ticket.progress, ticket
+        self.look_again()
+        return ticket
 
     def abandon(self, request_id: str) -> None:
         if request := self._requests.get(request_id):
             for placement in list(request.placements.values()):
                 placement.prefilled = True  # nobody is left to wait for the report
+                request.wait_again(placement.choices, failed=False)  # in case it is adopted
                 self._withdraw(request, placement, tuple(placement.choices))
             self._forget(request_id, completed=False)
 

@@ -20,7 +20,9 @@ REVIEW_S = 0.1
 
 MAX_PREEMPTIONS = 8  # of one request by the scheduler, so that it ends
 SHARE_RATIO = 2  # a tenant takes seats only from one that would still have had this many times as many
-LEAST_STEP = 4  # times a step's fixed cost, so that shortened steps waste no more than a quarter of the time
+
+# In multiples of a step's fixed cost, which bounds the time that shortened steps waste.
+LEAST_STEP, LEAST_STREAMS_STEP = 4, 3
 
 
 class Shield(NamedTuple):
@@ -116,9 +118,11 @@ class Shares:
         if cost is None or cost.prompt_token_s <= 0:
             return None
         prompt_s = cost.base_s + cost.prompt_token_s * min(line.typical_prompt for line in shielded)
-        step_s = max(prompt_s / 2, LEAST_STEP * cost.base_s)
-        tokens = (step_s - cost.base_s) / cost.prompt_token_s
-        return Shield(step_s, 16 * math.ceil(tokens / 16))  # coarse, as each change is an order to every worker
+        tokens = (max(prompt_s / 2, LEAST_STEP * cost.base_s) - cost.base_s) / cost.prompt_token_s
+        # Streams delay a prompt in its own steps too, and a gap target leaves it only the rest of each.
+        longest_s = min(prompt_s, self._fleet.targets.itl_s or math.inf) / 3
+        # The tokens are coarse, as each change is an order to every worker.
+        return Shield(max(longest_s, LEAST_STREAMS_STEP * cost.base_s), 16 * math.ceil(tokens / 16))
 
     # Preemption.
 
@@ -151,4 +155,4 @@ class Shares:
 
 
 def _is_crowded(worker: Worker) -> bool:
-    return worker.cost is not None and streams_s(worker) > LEAST_STEP * worker.cost.base_s
+    return worker.cost is not None and streams_s(worker) > LEAST_STREAMS_STEP * worker.cost.base_s
