@@ -151,7 +151,7 @@ def test_a_flood_is_held_back_only_while_another_tenant_is_about():
     shop.submit("light", 128, tenant=light)
     shop.tick()
     for _ in range(400):
-        shop.submit(None, 100, 2000, tenant=flood)
+        shop.submit(None, 100, 100, tenant=flood)
         shop.tick()
     held = shop.worker.sequences
     assert held < 32
