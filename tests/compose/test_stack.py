@@ -127,11 +127,14 @@ def test_the_cpu_stack_downloads_once_and_answers_through_the_split_path(image, 
         assert route["decode_worker"].startswith("decode")
         wait_for(lambda: len({service for service, _ in collector.trace(route["trace_id"])}) == 3, "no whole trace")
         assert list((tmp_path / "kernels").iterdir())
-        assert "GB/s" in scheduler.execute("baton", "status").stdout
+        # A plain copy exists only between workers that see each other's processes.
+        [link] = json.loads(scheduler.execute("baton", "status", "--json").stdout)["links"]
+        assert link["plain_copy_gb_per_s"] > 0
 
         # The scheduler's container is Docker's default one, and the doctor must tell it from a worker's.
         assert "does not share its PID or IPC" in scheduler.execute("baton", "doctor").stdout
-        assert "ok    namespaces" in workers[0].execute("baton", "doctor").stdout
+        doctor = workers[0].execute("baton", "doctor")
+        assert (doctor.returncode, "ok    namespaces" in doctor.stdout) == (0, True), doctor.stdout
 
         for container in reversed(everyone):
             os.kill(container.pid, signal.SIGTERM)

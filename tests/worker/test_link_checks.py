@@ -125,6 +125,7 @@ async def test_a_plain_copy_that_breaks_or_hangs_does_not_fail_a_link(folder, mo
         monkeypatch.setattr(probe, "time_plain_copy", lambda *_: ended.wait(30))
         result = await reader.check_link(source)
         assert (result.failure, result.reference) == ("", "a fixed figure, as the plain copy hangs")
+        assert result.gb_per_s > result.reference_gb_per_s == 0
         await until(lambda: reader.held and not source.held)  # the copy may still write to the reader's blocks
         ended.set()
         await rig.emptied()

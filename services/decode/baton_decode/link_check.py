@@ -136,7 +136,8 @@ class LinkChecks:
         slow = is_slow(size, seconds, reference)
         return LinkChecked(
             gb_per_s=size / seconds / 1e9,
-            reference_gb_per_s=reference.bytes_per_s / 1e9,
+            # The status shows it as a plain copy's speed, which a fixed figure is not.
+            reference_gb_per_s=0 if reference.obstacle else reference.bytes_per_s / 1e9,
             reference=reference.name,
             slow_cause=likely_cause(worker.transport.name, here, loan.site, reference) if slow else "",
             bytes=size,
