@@ -23,7 +23,7 @@ from baton_bench.work.settings import WorkSettings
 
 LLAMA_8B = Path(__file__).parent / "shapes/llama-3.1-8b"
 REQUESTS, TARGET_S = 10_000, 60
-FLEETS = (Candidate(0, 64, 8192), Candidate(32, 32, 8192))
+FLEETS = (Candidate(0, 64, 8192), Candidate(32, 32, 8192), Candidate(32, 32, 8192, auto=True))
 
 
 def repeated(workload: Workload) -> Workload:
@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--trace", help="in place of the built-in `mix`")
     parser.add_argument("--request-rate", type=float, default=600)
     parser.add_argument("--block-size", type=int, default=16)
+    parser.add_argument("--placement", choices=[fleet.placement for fleet in FLEETS], help="only this one")
     arguments = parser.parse_args()
     work = WorkSettings(trace=arguments.trace) if arguments.trace else WorkSettings("mix", num_prompts=REQUESTS)
     workload = repeated(load_workload(replace(work, request_rate=arguments.request_rate)))
@@ -48,15 +49,17 @@ def main() -> None:
     basis = derived_basis(read_spec(LLAMA_8B), None, HardwareSettings("h100"), wanted)
 
     took_s = []
-    for fleet in FLEETS:
-        began = time.perf_counter()
+    for fleet in (fleet for fleet in FLEETS if arguments.placement in (None, fleet.placement)):
+        began, began_cpu_s = time.perf_counter(), time.process_time()
         outcomes = simulate(fleet, basis.hardware, basis.setups[fleet.token_budget], workload)
         took_s.append(time.perf_counter() - began)
+        cpu_s = time.process_time() - began_cpu_s
         card = score(outcomes, Targets())
         print(
-            f"{workload.name}, {fleet.prefill} prefill + {fleet.decode} decode: {card.requests:,} requests, "
+            f"{workload.name}, {fleet.placement}, {fleet.prefill} + {fleet.decode}: {card.requests:,} requests, "
             f"{card.prompt_tokens:,} tokens in and {card.output_tokens:,} out, {card.duration_s:.0f} simulated s, "
-            f"in {took_s[-1]:.1f} s; target under {TARGET_S}{'' if took_s[-1] < TARGET_S else '  MISSED'}",
+            f"in {took_s[-1]:.1f} s ({cpu_s:.1f} of CPU time); "
+            f"target under {TARGET_S}{'' if took_s[-1] < TARGET_S else '  MISSED'}",
             flush=True,
         )
     sys.exit(max(took_s) >= TARGET_S)

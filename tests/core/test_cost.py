@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from baton.core.cost import TYPICAL_CPU, CostFit, Shape, StepCost
+from baton.core.cost import TYPICAL_CPU, CoreWait, CostFit, Shape, StepCost
 from baton.core.plan import Chunk, StepPlan
 
 TRUE = StepCost(0.012, 4e-4, 3e-4, 2e-6, 1e-7)
@@ -89,3 +89,15 @@ def test_noise_does_not_wipe_out_a_term_that_only_rose_together_with_another():
             fit.observe(shape, TYPICAL_CPU.step_s(shape) * busy_host)
     long_contexts = Shape(16, 0, 16 * 2000)
     assert fit.cost().step_s(long_contexts) / TYPICAL_CPU.step_s(long_contexts) == pytest.approx(1, abs=0.3)
+
+
+def test_the_wait_for_a_core_is_that_of_crowded_times_however_rare_they_were():
+    wait = CoreWait()
+    assert wait.share == 0
+    for seconds in [1.0] * 50 + [1.2] * 5:
+        wait.observe(seconds, 1.0)
+    wait.observe(0.03, 0.01)  # too little to tell by
+    assert wait.share == pytest.approx(0.2)
+    for _ in range(60):
+        wait.observe(1.0, 1.0)
+    assert wait.share == 0

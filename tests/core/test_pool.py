@@ -78,6 +78,16 @@ def test_a_prefix_outlives_its_continuation():
     assert pool.match(NAMES) == blocks[:2]
 
 
+def test_many_blocks_come_from_the_free_ones_and_then_from_the_end_of_the_cache():
+    pool = BlockPool(4)
+    pool.index_many(blocks := pool.allocate_many(3), NAMES[:3])
+    pool.release(blocks)
+    assert pool.take_changes() == ([], NAMES[:3])
+    assert pool.allocate_many(3) == [3, blocks[2], blocks[1]]
+    pool.index(blocks[1], NAMES[1])
+    assert pool.take_changes() == ([NAMES[2]], [])
+
+
 def test_a_match_ends_at_the_first_gap():
     pool = BlockPool(2)
     pool.index(first := pool.allocate(), b"a")

@@ -13,6 +13,7 @@ from baton.rpc.stubs.status_pb2 import GetStatusResponse
 from baton_bench.outcome import Targets
 from baton_bench.plan.advice import Advice
 from baton_bench.plan.basis import derived_basis, fitted_basis
+from baton_bench.plan.fitted import serving
 from baton_bench.plan.gpus import GPUS
 from baton_bench.plan.search import Candidate, Search, simulate
 from baton_bench.plan.settings import HardwareSettings, SetupSettings
@@ -49,12 +50,13 @@ def test_a_derived_h100_comes_close_to_the_measured_one(h100):
     assert card(218, 1000, 1000).output_tokens_per_s == pytest.approx(7900, rel=0.03)
 
 
-@pytest.mark.parametrize(("targets", "placement"), [(Targets(250, 200), "colocate"), (Targets(700, 12), "split")])
+@pytest.mark.parametrize(("targets", "placement"), [(Targets(250, 200), "colocate"), (Targets(700, 12), "auto")])
 def test_the_search_finds_as_few_gpus_as_trying_everything(h100, targets, placement):
     workload = load_workload(WorkSettings("long-context", num_prompts=24, request_rate=40, output_scale=0.6))
     search = Search(h100.hardware, {8192: h100.setups[8192]}, workload, targets, 0.9, lambda _: None)
     best = search.best(16)
-    fewer = [Candidate(p, gpus - p, 8192) for gpus in range(1, best.candidate.gpus) for p in range(gpus)]
+    mixes = [(p, gpus - p) for gpus in range(1, best.candidate.gpus) for p in range(gpus)]
+    fewer = [Candidate(*mix, 8192, auto) for mix in mixes for auto in (False, True)]
     assert (best.meets, best.candidate.placement) == (True, placement)
     assert fewer
     assert not any(search.run(candidate, to_the_end=True)[0].meets for candidate in fewer)
@@ -69,6 +71,16 @@ def test_the_text_is_marked_as_simulated_and_its_command_is_one_that_baton_takes
     (command,) = (shlex.split(line) for line in result.stdout.splitlines() if line.startswith("  baton up"))
     assert command[-4:] == ["--max-model-len", "8000", "--max-num-seqs", "64"]
     assert CliRunner().invoke(app, [*command[1:], "--help"]).exit_code == 0
+
+
+def test_auto_is_chosen_where_only_its_pacing_keeps_the_gap_and_is_told_the_targets():
+    flags = ("--max-num-batched-tokens", "8192", "--request-rate", "4", "--itl-slo-ms", "20", "--max-gpus", "1")
+    advice = json.loads(plan("--gpu", "h100", "--json", *flags).stdout)
+    assert [(tried["placement"], tried["meets_targets"]) for tried in advice["tried"]] == [
+        ("colocate", False),
+        ("auto", True),
+    ]
+    assert "--placement auto --prefill 0 --decode 1 --ttft-slo-ms 1000 --itl-slo-ms 20 " in advice["command"]
 
 
 def test_the_json_has_the_fields_of_its_stored_sample_and_a_budget_that_adds_up():
@@ -137,6 +149,23 @@ def test_a_fit_takes_each_term_from_the_worker_that_runs_such_steps():
     assert basis.hardware.steps == (2, 2, 1, 2, 1)
     assert (basis.hardware.link_bytes_per_s, basis.hardware.crowding) == (6e9, 0.25)
     assert basis.setups[512] == replace(basis.setups[512], block_count=10, block_size=32, max_model_len=300)
+
+
+def test_a_fit_keeps_the_waits_for_a_core_apart_from_the_steps():
+    workers = [running("prefill", 5), running("decode", 5)]
+    for worker, cost, wait in zip(workers, (1, 2), (0.1, 0.3), strict=True):
+        worker["step_cost"] |= {"on_core": running("", cost)["step_cost"], "core_wait": wait}
+    hardware = fitted(*workers).hardware
+    assert (hardware.steps, hardware.services_load) == ((2, 2, 1, 2, 1), pytest.approx(0.4))
+
+
+def test_a_fit_takes_only_the_workers_and_links_of_its_model():
+    workers = [{"id": name, "model": name} for name in "ab"]
+    status = GetStatusResponse(workers=workers, links=[{"decode_worker": name} for name in "ab"])
+    part = serving(status, "b")
+    assert (list(part.workers), list(part.links)) == (status.workers[1:], status.links[1:])
+    with pytest.raises(StartError, match=r"no worker of c .*: a, b"):
+        serving(status, "c")
 
 
 def test_a_server_that_has_done_no_work_cannot_be_fitted_on():

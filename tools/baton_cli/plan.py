@@ -12,6 +12,7 @@ from baton.settings import ModelSettings
 from baton_bench.outcome import Targets
 from baton_bench.plan.advice import Tried, advise
 from baton_bench.plan.basis import Basis, check_source, derived_basis, fitted_basis
+from baton_bench.plan.fitted import serving
 from baton_bench.plan.search import Search, Trial
 from baton_bench.plan.settings import GoalSettings, HardwareSettings, SetupSettings
 from baton_bench.plan.text import advice_text, progress_line
@@ -38,6 +39,8 @@ def run_plan(
     check_source(hardware)
     try:
         workload = load_workload(work)
+        for warning in workload.warnings:
+            print(printable(f"warning: {warning}"), file=sys.stderr)
         basis = _basis(model, served_model_name, hardware, setup, api_key).holding(workload.longest_tokens)
         targets = Targets(goal.ttft_slo_ms, goal.itl_slo_ms)
         search = Search(basis.hardware, basis.setups, workload, targets, goal.attainment, _show)
@@ -56,12 +59,7 @@ def _basis(
     if hardware.fit_from is None:
         return derived_basis(spec, model.max_model_len, hardware, setup)
     status = asyncio.run(get_status(hardware.fit_from, api_key=api_key))
-    if status.model != (served_name or model.model):
-        raise CommandError(
-            f"The server at {hardware.fit_from} serves {status.model}, not {served_name or model.model}; give its "
-            "--model, and its --served-model-name if it has one."
-        )
-    return fitted_basis(spec, model.max_model_len, hardware, setup, status)
+    return fitted_basis(spec, model.max_model_len, hardware, setup, serving(status, served_name or model.model))
 
 
 def _show(trial: Trial) -> None:

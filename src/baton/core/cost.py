@@ -75,6 +75,9 @@ OLD_WEIGHT = 0.02  # an old step still decides what no newer one can, such as a 
 NOISY = 0.1  # when the median step misses the fit by this share, the prior counts as much as one whole step
 OUTLIER = 0.15  # a step that misses the fit by a larger share than this pulls no harder for it
 
+KEPT_PERIODS = 60
+SHORTEST_PERIOD_S = 0.25
+
 
 class CostFit:
     """Least squares on relative error, over the latest few steps of each kind. Its memory is bounded."""
@@ -113,6 +116,24 @@ class CostFit:
             prior_weight = float(np.clip((np.median(misses) / NOISY) ** 2, 1e-3, 1))
             factors = _solve(shares, freshness * OUTLIER / np.maximum(misses, OUTLIER), prior_weight)
         return StepCost(*(self._prior * scale * factors).tolist())
+
+
+class CoreWait:
+    """By what share of their own time a CPU worker's steps are longer while others want its core too."""
+
+    def __init__(self) -> None:
+        self._shares: deque[float] = deque(maxlen=KEPT_PERIODS)
+
+    def observe(self, seconds: float, on_core_s: float) -> None:
+        """For the steps of about a second, summed."""
+        if on_core_s >= SHORTEST_PERIOD_S:
+            self._shares.append(min(max(seconds / on_core_s - 1, 0.0), 1.0))  # any more is a pause
+
+    @property
+    def share(self) -> float:
+        """Each period weighs as much as it waited, so that those in which a core was free do not count."""
+        total = sum(self._shares)
+        return sum(share**2 for share in self._shares) / total if total else 0.0
 
 
 def _solve(shares: NDArray[np.float64], weights: NDArray[np.float64], prior_weight: float) -> NDArray[np.float64]:

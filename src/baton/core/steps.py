@@ -47,6 +47,7 @@ class Step(NamedTuple):
     started_s: float
     ended_s: float
     draws_s: float  # for preparing its draws, which is mostly for masks
+    on_core_s: float = 0.0  # the part for which the engine's thread had a core; 0 where steps overlap
 
     @property
     def duration_s(self) -> float:

@@ -21,6 +21,7 @@ class _InFlight(NamedTuple):
     launched: "Launched"
     started_s: float
     draws_s: float
+    thread_s: float  # the thread's CPU clock at its start
 
 
 class EngineLoop:
@@ -61,7 +62,7 @@ class EngineLoop:
         batcher, runner = self._batcher, self._runner
         while not self._commands.empty():
             self._commands.get()(batcher)
-        started_s = time.monotonic()
+        started_s, thread_s = time.monotonic(), time.thread_time()
         plan = batcher.plan()
         # A hand-off waits for news such as a reservation, which must not sit out the step.
         changed = self._tell(only_events=plan is not None)
@@ -72,7 +73,7 @@ class EngineLoop:
         drawing_s = time.monotonic()
         draws = batcher.draws()
         draws_s = time.monotonic() - drawing_s
-        self._in_flight = _InFlight(runner.sample(draws), max(started_s, self._last_ended_s), draws_s)
+        self._in_flight = _InFlight(runner.sample(draws), max(started_s, self._last_ended_s), draws_s, thread_s)
         if not runner.overlaps:
             self._commit()
         return True
@@ -85,7 +86,8 @@ class EngineLoop:
         self._last_ended_s = time.monotonic()
         if work.paced:
             self._batcher.pace.observe(Shape.of(work.plan), self._last_ended_s - step.started_s)
-        self._tell(Step(work, step.started_s, self._last_ended_s, step.draws_s))
+        on_core_s = 0.0 if self._runner.overlaps else time.thread_time() - step.thread_s
+        self._tell(Step(work, step.started_s, self._last_ended_s, step.draws_s, on_core_s))
         return True
 
     def _tell(self, step: Step | None = None, *, only_events: bool = False) -> bool:

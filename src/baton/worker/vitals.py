@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import NamedTuple
 
-from baton.core.cost import CostFit, Shape, StepCost
+from baton.core.cost import CoreWait, CostFit, Shape, StepCost
 from baton.core.steps import Step
 from baton.engine.loop import Command
 from baton.rpc.stubs import cost_pb2
@@ -13,17 +14,23 @@ from baton.worker.link import Outbox
 PERIOD_S = 1.0
 
 
+class _Timed(NamedTuple):
+    shape: Shape
+    seconds: float
+    on_core_s: float
+
+
 class Vitals:
     """The measuring and the fitting are done on a thread that is neither the engine's nor the event loop's."""
 
     def __init__(self, gauge: Gauge, typical_cost: StepCost, outbox: Outbox, post: Callable[[Command], None]) -> None:
         self._gauge, self._outbox, self._post = gauge, outbox, post
-        self._fit = CostFit(typical_cost)
-        self._unseen: list[tuple[Shape, float]] = []  # a period's steps
+        self._fit, self._on_core_fit, self._core_wait = CostFit(typical_cost), CostFit(typical_cost), CoreWait()
+        self._unseen: list[_Timed] = []  # a period's steps
         self._cost_is_news = False
 
     def stepped(self, step: Step) -> None:
-        self._unseen.append((Shape.of(step.work.plan), step.duration_s))
+        self._unseen.append(_Timed(Shape.of(step.work.plan), step.duration_s, step.on_core_s))
         self._cost_is_news = True
 
     def restate(self) -> None:
@@ -37,14 +44,20 @@ class Vitals:
             self._outbox.report.device_use.CopyFrom(use)
             if self._cost_is_news:
                 steps, self._unseen, self._cost_is_news = self._unseen, [], False
-                if cost := await asyncio.to_thread(self._refit, steps):
-                    self._spread(cost)
+                cost, on_core = await asyncio.to_thread(self._refit, steps)
+                if cost:
+                    self._spread(cost, on_core)
 
-    def _spread(self, cost: StepCost) -> None:
+    def _spread(self, cost: StepCost, on_core: StepCost | None) -> None:
         self._post(lambda batcher: batcher.pace.learn(cost))
-        self._outbox.report.cost.CopyFrom(cost_pb2.StepCost(**cost._asdict(), steps=self._fit.steps))
+        message = cost_pb2.StepCost(**cost._asdict(), steps=self._fit.steps, core_wait=self._core_wait.share)
+        if on_core:
+            message.on_core.CopyFrom(cost_pb2.StepCost(**on_core._asdict(), steps=self._on_core_fit.steps))
+        self._outbox.report.cost.CopyFrom(message)
 
-    def _refit(self, steps: list[tuple[Shape, float]]) -> StepCost | None:
-        for shape, seconds in steps:
-            self._fit.observe(shape, seconds)
-        return self._fit.cost()
+    def _refit(self, steps: list[_Timed]) -> tuple[StepCost | None, StepCost | None]:
+        for step in steps:
+            self._fit.observe(step.shape, step.seconds)
+            self._on_core_fit.observe(step.shape, step.on_core_s)
+        self._core_wait.observe(sum(step.seconds for step in steps), sum(step.on_core_s for step in steps))
+        return self._fit.cost(), self._on_core_fit.cost()

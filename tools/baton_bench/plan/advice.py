@@ -89,7 +89,7 @@ def advise(
         targets=targets,
         wanted_attainment=goal.attainment,
         setup=Tried.of(trial),
-        command=_command(candidate, basis, model, wanted),
+        command=_command(candidate, basis, model, wanted, goal),
         why_not=[] if trial.meets else _why_not(trial, outcomes, basis, goal),
         memory=_memory(basis, candidate.token_budget),
         scorecard=score(outcomes, targets, price),
@@ -97,11 +97,15 @@ def advise(
     )
 
 
-def _command(candidate: Candidate, basis: Basis, model: ModelSettings, wanted: SetupSettings) -> str:
+def _command(
+    candidate: Candidate, basis: Basis, model: ModelSettings, wanted: SetupSettings, goal: GoalSettings
+) -> str:
     setup, spec = basis.setups[candidate.token_budget], basis.sizes.spec
     pool_is_given = wanted.kv_cache_tokens or basis.source == "fitted"
     words = ["baton", "up", "--model", model.model, "--placement", candidate.placement]
     words += ["--prefill", str(candidate.prefill), "--decode", str(candidate.decode)]
+    if candidate.auto:
+        words += ["--ttft-slo-ms", f"{goal.ttft_slo_ms:.12g}", "--itl-slo-ms", f"{goal.itl_slo_ms:.12g}"]
     for flag, value, default in (
         ("--max-num-batched-tokens", candidate.token_budget, None),
         ("--revision", model.revision, None),
@@ -147,7 +151,7 @@ def _why_not(trial: Trial, outcomes: list[Outcome], basis: Basis, goal: GoalSett
     starts_ms = [ms for o in completed if targets.slow_start(o) and (ms := lone_start_ms(o)) > goal.ttft_slo_ms]
     gaps_ms = [ms for o in completed if targets.slow_stream(o) and (ms := lone_gap_ms(o)) > goal.itl_slo_ms]
     mend_load = "raise --max-gpus or the target"
-    if hardware.crowding:
+    if hardware.shares_host:
         mend_load = "raise the target or change --max-gpus, as workers on one CPU slow each other"
     reasons = []
     for lone_ms, slow, what, flag in (
@@ -162,5 +166,5 @@ def _why_not(trial: Trial, outcomes: list[Outcome], basis: Basis, goal: GoalSett
         if (crowded := slow - len(lone_ms)) > 0:
             reasons.append(f"{crowded:,} of {trial.judged:,} requests take too long {what} under load: {mend_load}.")
     if lost := trial.judged - len(completed):
-        reasons.append(f"{lost:,} of {trial.judged:,} requests were refused, as the queue was full: raise --max-gpus.")
+        reasons.append(f"{lost:,} of {trial.judged:,} requests were refused as overload: raise --max-gpus.")
     return reasons

@@ -81,7 +81,7 @@ class Engine:
     def _step_s(self, shape: Shape) -> float:
         host = self._host
         step_s = host.hardware.steps.step_s(shape)
-        if not host.hardware.crowding:
+        if not host.hardware.shares_host:
             return step_s
         memory_s = host.hardware.steps.memory_s(shape)
         crowded_s = step_s + host.hardware.crowding * host.memory_pressure * memory_s

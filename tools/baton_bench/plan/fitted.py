@@ -8,10 +8,22 @@ from baton.errors import StartError
 from baton.rpc.stubs.status_pb2 import GetStatusResponse, WorkerStatus
 from baton_bench.plan.hardware import Hardware
 
-# With these, two small decode batches on one CPU take about 1.45 times as long as either alone.
-CPU_CROWDING = 0.25
-CPU_SERVICES_LOAD = 0.4  # of the scheduler, the client and the workers' other threads
+CPU_CROWDING = 0.25  # one worker that generates cannot measure what a second would do to it
 FEWEST_STEPS = 20  # of a worker that generates
+
+
+def serving(status: GetStatusResponse, model: str) -> GetStatusResponse:
+    """The part of a status that tells of one model's workers."""
+    workers = [worker for worker in status.workers if worker.model == model]
+    if not workers:
+        served = ", ".join(sorted({worker.model for worker in status.workers})) or "none"
+        raise StartError(
+            f"That server has no worker of {model} (it has workers of: {served}); give its --model, and its "
+            "--served-model-name if it has one."
+        )
+    names = {worker.id for worker in workers}
+    links = [link for link in status.links if link.decode_worker in names]
+    return GetStatusResponse(model=model, placement=status.placement, workers=workers, links=links)
 
 
 def fitted_workers(status: GetStatusResponse) -> list[WorkerStatus]:
@@ -35,7 +47,8 @@ def fitted_workers(status: GetStatusResponse) -> list[WorkerStatus]:
 def fit_hardware(status: GetStatusResponse, kv_token_bytes: int) -> Hardware:
     """Each term comes from the workers that run such steps."""
     decoders = fitted_workers(status)
-    prefillers = [worker for worker in status.workers if worker.role == "prefill" and worker.step_cost.steps]
+    prefillers = [worker for worker in status.workers if worker not in decoders and worker.role == "prefill"]
+    prefillers = [worker for worker in prefillers if worker.step_cost.steps]
     prompts = _typical(prefillers or decoders)
     cost = _typical(decoders)._replace(prompt_token_s=prompts.prompt_token_s, attention_pair_s=prompts.attention_pair_s)
     rates = [link.gb_per_s for link in status.links if link.gb_per_s > 0]
@@ -47,9 +60,11 @@ def fit_hardware(status: GetStatusResponse, kv_token_bytes: int) -> Hardware:
         overlaps=not on_cpu,
         # Several that generate have slowed each other while they were measured.
         crowding=CPU_CROWDING if on_cpu and len(decoders) == 1 else 0.0,
-        services_load=CPU_SERVICES_LOAD,
+        services_load=len(status.workers) * median(worker.step_cost.core_wait for worker in decoders + prefillers),
     )
 
 
 def _typical(workers: Sequence[WorkerStatus]) -> StepCost:
-    return StepCost(*(median(getattr(worker.step_cost, term) for worker in workers) for term in StepCost._fields))
+    """Without the waits for a core, which the simulator adds to those steps that would have them."""
+    costs = [cost.on_core if cost.HasField("on_core") else cost for cost in (worker.step_cost for worker in workers)]
+    return StepCost(*(median(getattr(cost, term) for cost in costs) for term in StepCost._fields))

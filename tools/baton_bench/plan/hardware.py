@@ -24,9 +24,14 @@ class Hardware:
     overlaps: bool  # a GPU's next step is planned while the last one runs, so new work misses it
     # How much longer a step waits for memory for each neighbour that does nothing else. 0: each has its own memory.
     crowding: float = 0.0
-    services_load: float = 0.0  # in workers' worth of CPU time; it counts only with `crowding`
+    services_load: float = 0.0  # the workers' worth of CPU time that goes to others while no core is free
     message_s: float = 0.5e-3  # from one service to another
     front_s: float = 7e-3  # from the client to the scheduler's queue, and for a token's way back
+
+    @property
+    def shares_host(self) -> bool:
+        """Whether workers slow each other."""
+        return bool(self.crowding or self.services_load)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Finds the fewest GPUs, and their roles and token budget, with which enough requests meet the targets."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import floor
 from statistics import fmean
@@ -124,11 +124,20 @@ class Search:
         return known or any(trial.meets for trial in self._explore(gpus))
 
     def _explore(self, gpus: int) -> Iterator[Trial]:
-        """Replicas under each budget; then a climb to the best mix of roles, and that under each budget."""
-        for budget in self._setups:
-            yield self._try(Candidate(0, gpus, budget))
-        if gpus < 2 or not self._hardware.link_bytes_per_s:
-            return
+        """Under each budget: replicas, the best mix of roles, and `auto` starting from that mix."""
+        yield from self._under_each_budget(Candidate(0, gpus, 0))
+        if gpus == 1:
+            yield from self._under_each_budget(Candidate(0, 1, 0, auto=True))
+        elif self._hardware.link_bytes_per_s:
+            mix = yield from self._climb(gpus)
+            yield from self._under_each_budget(mix)
+            yield from self._under_each_budget(mix._replace(auto=True))
+
+    def _under_each_budget(self, candidate: Candidate) -> Iterator[Trial]:
+        return (self._try(candidate._replace(token_budget=budget)) for budget in self._setups)
+
+    def _climb(self, gpus: int) -> Generator[Trial, None, Candidate]:
+        """To the best mix of roles under the likeliest budget."""
 
         def split(prefill: int) -> Trial:
             prefill = min(max(prefill, 1), gpus - 1)
@@ -144,8 +153,7 @@ class Search:
                     break
             else:
                 stride //= 2
-        for budget in self._setups:
-            yield self._try(best.candidate._replace(token_budget=budget))
+        return best.candidate
 
     def _try(self, candidate: Candidate) -> Trial:
         if candidate not in self.trials:

@@ -44,8 +44,8 @@ class SetupSettings:
 class GoalSettings:
     """What a set-up must achieve, and what it may cost."""
 
-    ttft_slo_ms: float = setting(1000.0, "The target for a request's time to its first token.", min=0, max=1e9)
-    itl_slo_ms: float = setting(100.0, "The target for a request's p95 gap between tokens.", min=0, max=1e9)
+    ttft_slo_ms: float = setting(1000.0, "The target for a request's time to its first token.", min=1, max=1e9)
+    itl_slo_ms: float = setting(100.0, "The target for a request's p95 gap between tokens.", min=1, max=1e9)
     attainment: float = setting(0.95, "The share of requests that must meet both targets.", min=0.01, max=1)
     max_gpus: int = setting(64, "The most GPUs, or CPU workers, to consider.", min=1, max=1024)
     gpu_hour_price: float | None = setting(None, "The price of one GPU for an hour, in any currency.", min=0, max=1e9)

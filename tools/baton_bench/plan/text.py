@@ -39,14 +39,14 @@ def _lines(advice: Advice) -> Iterator[str]:
     yield from ("", "Memory of each worker (simulated)", *_memory(advice.memory))
     yield from ("", "The best of each kind, with as many GPUs and with one fewer (simulated)")
     for gpus in (setup.gpus, setup.gpus - 1):
-        for placement in ("colocate", "split"):
+        for placement in _KINDS:
             kind = [tried for tried in (setup, *advice.tried) if (tried.gpus, tried.placement) == (gpus, placement)]
             if best := max(kind, key=lambda tried: tried.attainment or 0, default=None):
                 name = _name(best) if best.attainment is not None else f"{_count(gpus, 'GPU')}, {_KINDS[placement]}"
                 yield f"  {name}: {_result(best)}"
 
 
-_KINDS = {"colocate": "as replicas", "split": "split"}
+_KINDS = {"colocate": "as replicas", "split": "split", "auto": "under auto"}
 
 
 def _figures(setup: Tried, card: Scorecard) -> Iterator[str]:
@@ -87,6 +87,8 @@ def _row(name: str, value: str) -> str:
 
 def _name(tried: Tried) -> str:
     roles = f"{tried.prefill} prefill + {tried.decode} decode" if tried.prefill else _count(tried.decode, "replica")
+    if tried.placement == "auto":
+        roles = f"auto from {tried.prefill} prefill + {tried.decode} decode"
     return f"{_count(tried.gpus, 'GPU')}, {roles}, token budget {tried.max_num_batched_tokens}"
 
 

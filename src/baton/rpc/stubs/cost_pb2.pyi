@@ -28,6 +28,8 @@ class StepCost(_message.Message):
     CONTEXT_TOKEN_S_FIELD_NUMBER: _builtins.int
     ATTENTION_PAIR_S_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    ON_CORE_FIELD_NUMBER: _builtins.int
+    CORE_WAIT_FIELD_NUMBER: _builtins.int
     base_s: _builtins.float
     """Once a step."""
     decode_s: _builtins.float
@@ -40,6 +42,12 @@ class StepCost(_message.Message):
     """For each pair of a token in a longer chunk and one that it attends to."""
     steps: _builtins.int
     """How many steps the worker has run."""
+    core_wait: _builtins.float
+    """On the CPU, by what share of that time steps are longer while others want the core too."""
+    @_builtins.property
+    def on_core(self) -> Global___StepCost:
+        """On the CPU, the same five terms for the time in which steps had a core."""
+
     def __init__(
         self,
         *,
@@ -49,10 +57,12 @@ class StepCost(_message.Message):
         context_token_s: _builtins.float = ...,
         attention_pair_s: _builtins.float = ...,
         steps: _builtins.int = ...,
+        on_core: Global___StepCost | None = ...,
+        core_wait: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_core", b"on_core"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_pair_s", b"attention_pair_s", "base_s", b"base_s", "context_token_s", b"context_token_s", "decode_s", b"decode_s", "prompt_token_s", b"prompt_token_s", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_pair_s", b"attention_pair_s", "base_s", b"base_s", "context_token_s", b"context_token_s", "core_wait", b"core_wait", "decode_s", b"decode_s", "on_core", b"on_core", "prompt_token_s", b"prompt_token_s", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
