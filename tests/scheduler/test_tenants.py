@@ -1,6 +1,7 @@
 """Keys, tenants' limits and reloading, through a real scheduler."""
 
 import json
+import threading
 import time
 
 import grpc
@@ -14,10 +15,13 @@ from baton_cli.status import show_status
 from baton_cli.terminal import CommandError
 from baton_client import AuthenticationError, Client
 from baton_client.v1 import inference_pb2
+from baton_scheduler.callers import Callers
 from baton_scheduler.config import reloading
+from baton_scheduler.model import load_model
 from tests.support.configs import ConfigFile
 from tests.support.metrics import Scrape
-from tests.support.standins import LENGTH, bearer, wait_until
+from tests.support.pieces import write_model
+from tests.support.standins import DEADLINE_S, LENGTH, bearer, wait_until
 from tests.support.web import CHAT, TEXT, Web
 
 Code = grpc.StatusCode
@@ -226,3 +230,54 @@ def test_a_broken_file_leaves_the_old_settings_in_force_and_says_so(start, monke
     config.path.write_text(good)
     wait_until(lambda: not fleet.status().config_error)
     assert Scrape(fleet.url).sum("baton:config_valid") == 1
+
+
+def test_a_key_is_revoked_while_the_file_is_broken(start, tmp_path):
+    fleet, _, config = start({"a": {}, "b": {}, "c": {}, "d": {}})
+    config.path.write_text("pools: {a")
+    (tmp_path / "b.key").write_text("b-newer\n")
+    (tmp_path / "c.key").unlink()
+    (tmp_path / "d.key").write_bytes(b"d-secret\n\xff")  # a file that cannot be read revokes nothing
+    fleet.reload()
+    wait_until(lambda: not is_known(fleet, "b-secret"))
+    assert [is_known(fleet, key) for key in ("a-secret", "b-newer", "c-secret", "d-secret")] == [1, 0, 0, 1]
+
+
+def test_a_key_is_revoked_while_a_model_loads_and_stays_so_when_it_has_loaded(start, tmp_path, monkeypatch):
+    fleet, _, config = start({"a": {}, "b": {}})
+    loading, loaded, known_at_reloads = threading.Event(), threading.Event(), []
+
+    def load_slowly(*arguments):
+        loading.set()
+        loaded.wait(DEADLINE_S)
+        return load_model(*arguments)
+
+    def apply(callers, tenants, apply=Callers.apply):
+        known_at_reloads.extend(key for entry in tenants.values() for key in entry.keys)
+        apply(callers, tenants)
+
+    monkeypatch.setattr("baton_scheduler.config.models.load_model", load_slowly)
+    monkeypatch.setattr(Callers, "apply", apply)
+    models = {"large": {"model": str(write_model(tmp_path / "large"))}}
+    config.write(tenants={"a": {}, "b": {}}, models=models)
+    fleet.reload()
+    assert loading.wait(DEADLINE_S)
+    config.write(tenants={"a": {}}, models=models)
+    fleet.reload()
+    wait_until(lambda: not is_known(fleet, "b-secret"))
+    assert not fleet.status().config_reloads
+    loaded.set()
+    wait_until(lambda: len(fleet.status().pools) == 2)
+    assert set(known_at_reloads) == {"a-secret"}
+
+
+def test_a_stream_that_may_wait_long_has_its_ids_at_once(start):
+    fleet, worker, _ = start({"a": {}})
+    running = fleet.stream()
+    record = worker.order("decode").record
+    with Web(fleet.url) as web:
+        with web.stream("POST", TEXT, json={"prompt": "a", "stream": True}, headers=header("a-secret")) as waiting:
+            assert (waiting.status_code, fleet.status().queued) == (200, 1)
+            assert waiting.headers["x-baton-request-id"] != record.attempt.request_id
+        wait_until(lambda: not fleet.status().queued)
+    running.cancel()

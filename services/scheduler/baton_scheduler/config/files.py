@@ -1,10 +1,12 @@
 """Reads each file of a configuration once, and remembers what it held."""
 
+import errno
 import os
 import stat
 from pathlib import Path
 
 MAX_BYTES = 2**20
+_MISSING = f"cannot be read ({os.strerror(errno.ENOENT)})"
 
 
 class UnreadableFile(Exception):
@@ -28,6 +30,9 @@ class Files:
             return content.decode("utf-8-sig")
         except UnicodeDecodeError:
             raise UnreadableFile("is not UTF-8 text") from None
+
+    def is_missing(self, path: Path) -> bool:
+        return self.contents.get(path) == _MISSING
 
     def forget_unused(self) -> None:
         self.contents = {path: self.contents[path] for path in self._used}
