@@ -24,6 +24,8 @@ from baton_scheduler.reply import Reply
 
 log = structlog.get_logger()
 
+MAX_HELD_MS = 30_000  # for a stream's headers; proxies commonly wait 60 s for them
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -85,7 +87,7 @@ class Exchange:
                     await asyncio.sleep(0)  # a long list must not stall the streams beside it
                 journals.append(self._further_journal(stack) if journals else self._journal)
                 replies.append(stack.enter_context(endpoint.office.intake.admit(each, journals[-1])))
-            if call.stream:
+            if call.stream and endpoint.office.settings.max_queue_wait_ms <= MAX_HELD_MS:
                 await _all_placed(replies)
             self._headers["x-baton-seed"] = str(self._journal.route.seed)
             form = StreamedAnswer if call.stream else WholeAnswer
