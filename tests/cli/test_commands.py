@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from structlog.testing import capture_logs
 from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
@@ -80,7 +81,8 @@ def test_chat_shows_reasoning_apart_from_the_answer(tmp_path, monkeypatch, capsy
     with running_scheduler(write_family(tmp_path, "qwen"), placement="colocate") as fleet, ThreadPoolExecutor() as pool:
         worker, tokenizer = fleet.join("decode"), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
         served = pool.submit(worker.answer, tokenizer.encode("<think>one</think>two", add_special_tokens=False).ids)
-        conversation.chat(fleet.address, None, RequestSettings())
+        with capture_logs():  # this scheduler's lines would go into the middle of the answer
+            conversation.chat(fleet.address, None, RequestSettings())
         served.result(DEADLINE_S)
     printed = capsys.readouterr()
     assert "two" in printed.out.splitlines()

@@ -39,6 +39,8 @@ def describe_route(reply: Reply) -> str:
     where = route.prefill_worker
     if route.transport != "none":
         where += f" -> {route.decode_worker}, {route.kv_bytes / 1e6:.2f} MB of KV over {route.transport}"
+    elif route.reason:
+        where += f", with no hand-off: {route.reason}"
     if route.pool != "default":
         where += f", in the pool {route.pool}"
     return printable(

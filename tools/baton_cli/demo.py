@@ -26,7 +26,7 @@ QUESTIONS = (
 DEPLOYMENT = Deployment(
     ModelSettings(),
     FleetSettings(),
-    SchedulerSettings(grpc_port=0, http_port=0),
+    SchedulerSettings(grpc_port=0, http_port=0, placement="split"),  # `auto` would not hand all of them off
     EngineSettings(kv_cache_tokens=8192),
     "nixl",
     LogSettings("warning"),
