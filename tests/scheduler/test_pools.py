@@ -189,3 +189,55 @@ def test_each_model_has_its_own_workers_limits_and_vocabulary(start, pieces, tmp
     page = Scrape(fleet.url)
     assert page.sum("vllm:prompt_tokens_total", model_name="large") == 5001
     assert page.sum("baton:serving", model_name="large") is None
+
+
+def test_a_pool_that_loses_its_last_worker_passes_its_requests_on_unless_its_rule_forbids(start):
+    rules = [{"tenants": ["b"], "pools": {"extra": 1}, "fall_back": False}, {"pools": {"extra": 1}}]
+    fleet, _ = start(tenants={"a": {"requests_per_minute": 3}, "b": {}}, pools={"extra": {}}, rules=rules)
+    fleet.key = "a-secret"
+    default, extra = fleet.join("decode", "d"), fleet.join("decode", "e", pool="extra", max_num_seqs=1)
+    running = fleet.stream(max_tokens=3)
+    first = extra.order("decode").record
+    extra.prefilled(first)
+    extra.emit(first, [7])
+    assert next(running).choices[0].token_ids == [7]
+    calls = []
+    for tenant in "aab":
+        calls.append(fleet.generate(metadata=bearer(f"{tenant}-secret")))
+        wait_until(lambda: fleet.status().queued == len(calls))
+    waiting, leaving, confined = calls
+
+    extra.die()
+    assert confined.code() == Code.UNAVAILABLE
+    again = default.answer([8, 9])
+    assert (again.attempt.number, again.emitted_ids, again.sampling) == (2, [7], first.sampling)
+    rest = list(running)
+    assert [id for message in rest for choice in message.choices for id in choice.token_ids] == [8, 9]
+    assert (rest[-1].route.pool, served_by(default, waiting)) == ("default", "default")
+    last = default.order("decode").record
+    leaving.cancel()
+    assert default.order("cancel").attempt == last.attempt
+    page = Scrape(fleet.url)
+    assert page.sum("vllm:request_success_total", pool="default") == 3
+    assert [page.sum("baton:request_errors_total"), page.sum("vllm:num_requests_waiting")] == [1, 0]
+
+
+@pytest.mark.parametrize("template", [{}, {"template": "{{ messages[-1].content }}"}])
+def test_other_weights_take_only_a_request_that_has_no_token_and_that_they_would_read_alike(start, tmp_path, template):
+    newer = str(write_model(tmp_path / "v2", **template))
+    fleet, _ = start(pools={"canary": {"model": newer}}, rules=[{"pools": {"canary": 1}}])
+    default = fleet.join("decode", "old")
+    canary = fleet.join("decode", "new", pool="canary", fingerprint={"weights": "w2"})
+    begun = fleet.stream()
+    record = canary.order("decode").record
+    canary.prefilled(record)
+    canary.emit(record, [7])
+    next(begun)
+    unbegun = fleet.generate()
+    canary.order("decode")
+    canary.die()
+    assert begun.code() == Code.UNAVAILABLE
+    if template:
+        assert unbegun.code() == Code.UNAVAILABLE
+    else:
+        assert served_by(default, unbegun) == "default"

@@ -12,7 +12,8 @@ from baton_scheduler.coordinator import Coordinator
 from baton_scheduler.errors import UnknownModel
 from baton_scheduler.metrics.fleet import PoolName
 from baton_scheduler.policy.dispatcher import Dispatcher
-from baton_scheduler.policy.routing import Rule, pools_open_to
+from baton_scheduler.policy.progress import Progress
+from baton_scheduler.policy.routing import Rule, Traits, choose_pool, pools_open_to
 from baton_scheduler.policy.workers import DEFAULT_POOL, Worker
 from baton_scheduler.validation import ServedModel
 from baton_scheduler.vitals import Vitals
@@ -26,7 +27,7 @@ class NoPool(Exception):
 
 @dataclass(eq=False)
 class Pool:
-    """Workers with a queue of their own. Neither a request nor its KV ever leaves the pool that took it."""
+    """Workers with a queue of their own. KV never leaves a pool, and a request only if no worker is left for it."""
 
     name: PoolName
     model: ServedModel
@@ -42,6 +43,13 @@ class Pool:
     def weights(self) -> str:
         """If the scheduler has only the tokenizer, the first worker decides. Empty until then."""
         return self.model.identity or next((worker.link.weights for worker in self.dispatcher.workers), "")
+
+    def can_go_on_with(self, request: Progress, prepared_for: ServedModel) -> bool:
+        """Other weights may begin an answer, if they would have been given the same record, but not end one."""
+        same_weights = _weights_of(self.model) == _weights_of(prepared_for)
+        same_record = self.model.text_identity == prepared_for.text_identity
+        fits = self.dispatcher.fleet.can_hold(request.next_need())
+        return fits and bool(self.dispatcher.usable) and (same_weights or (same_record and not any(request.emitted)))
 
     def state_of(self, worker: Worker) -> str:
         return "unused" if self.removed and not worker.draining else self.dispatcher.state_of(worker)
@@ -89,6 +97,13 @@ class Catalog:
             return offer
         served = ", ".join(map(repr, self.offers))
         raise UnknownModel(f"model is {(name or '')[:100]!r}, but this server has only {served}")
+
+    def fall_back(self, request: Progress, prepared_for: ServedModel, traits: Traits) -> Pool | None:
+        """Where the rules send a request now, among the pools that can go on with it."""
+        if not (offer := self.offers.get(prepared_for.name)):
+            return None
+        able = {name: pool for name, pool in offer.pools.items() if pool.can_go_on_with(request, prepared_for)}
+        return able.get(choose_pool(offer.rules, traits, able))
 
     @property
     def longest_context(self) -> int:

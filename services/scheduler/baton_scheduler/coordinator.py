@@ -6,8 +6,9 @@ All of this runs on the event loop, and nothing here waits between an event and 
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import structlog
 
@@ -15,12 +16,14 @@ from baton.core.cost import StepCost
 from baton.core.request import Record
 from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes
 from baton.rpc.stubs import fleet_pb2
-from baton_scheduler.errors import InvalidRequest, ShuttingDown
+from baton_scheduler.errors import InvalidRequest, NoWorker, ShuttingDown
 from baton_scheduler.journal import Journal
 from baton_scheduler.link_checks import LinkChecks, Send, peer_of
 from baton_scheduler.metrics.fleet import FleetMetrics, PoolName
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.fleet import Tuning
+from baton_scheduler.policy.lines import Ticket
+from baton_scheduler.policy.progress import Progress
 from baton_scheduler.policy.tenants import Tenant
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Reply
@@ -31,6 +34,17 @@ log = structlog.get_logger()
 
 TIMER_GRAIN_S = 0.001  # uvloop rounds to this, and a timer that rang early would be set again and again
 
+FallBack = Callable[[Progress], "Coordinator | None"]  # that can go on with a request whose own pool cannot
+
+
+@dataclass(slots=True)
+class _Custody:
+    """Who has a request now."""
+
+    coordinator: "Coordinator"
+    ticket: Ticket
+    fall_back: FallBack
+
 
 class Coordinator:
     def __init__(self, name: PoolName, dispatcher: Dispatcher, metrics: FleetMetrics) -> None:
@@ -38,6 +52,7 @@ class Coordinator:
         self._name, self._metrics = name, metrics
         self._streams = Streams(dispatcher, self._carry_out)
         self._live = self._streams.live
+        self._custodies: dict[str, _Custody] = {}
         self._senders: dict[Worker, Send] = {}
         self._link_checks = LinkChecks(dispatcher, self._senders)
         self._timer: asyncio.TimerHandle | None = None
@@ -59,19 +74,38 @@ class Coordinator:
         journal: Journal,
         tenant: Tenant,
         deadline_s: float | None,
+        fall_back: FallBack,
     ) -> Iterator[Reply]:
         """Queues a request, or raises RequestError. Leaving the block stops whatever work is left."""
         assert journal.account.request
-        self.dispatcher.submit(record, block_size, time.monotonic(), tenant=tenant, deadline_s=deadline_s)
+        ticket = self.dispatcher.submit(record, block_size, time.monotonic(), tenant=tenant, deadline_s=deadline_s)
+        custody = self._custodies[journal.request_id] = _Custody(self, ticket, fall_back)
         try:
             reply = self._streams.open(journal.account.request, model, journal)
             journal.queued()
             self._carry_out()
             yield reply
         finally:
-            if self._live.pop(journal.request_id, None):
-                self.dispatcher.abandon(journal.request_id)
-                self._carry_out()
+            custody.coordinator._release(journal.request_id)
+
+    def _release(self, request_id: str) -> None:
+        del self._custodies[request_id]
+        if self._live.pop(request_id, None):
+            self.dispatcher.abandon(request_id)
+            self._carry_out()
+
+    def _pass_on(self, request_id: str) -> bool:
+        """Whether another pool goes on with a request for which this one has no worker left."""
+        custody = self._custodies[request_id]
+        heir = custody.fall_back(custody.ticket.progress)
+        if heir is None or heir is self:
+            return False
+        heir._live[request_id] = live = self._live.pop(request_id)
+        heir._custodies[request_id] = self._custodies.pop(request_id)
+        custody.coordinator, custody.ticket = heir, heir.dispatcher.adopt(custody.ticket, time.monotonic())
+        live.journal.route.pool = heir._name.pool
+        heir._carry_out()
+        return True
 
     # For the fleet.
 
@@ -103,8 +137,8 @@ class Coordinator:
                 self._metrics.handed_off(self._name, worker, moved)
         self._streams.take_tokens(worker, report)
         self._take_state(worker, report)  # before what is returned, which is no failure if the worker drains
-        for request_id in [each.attempt.request_id for each in (*report.returned, *report.failed)]:
-            self._streams.catch_up(request_id)
+        for ended in [back.attempt for back in report.returned] + [failed.attempt for failed in report.failed]:
+            self._streams.catch_up(ended.request_id)
         for back in report.returned:
             attempt = attempt_from_proto(back.attempt)
             dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
@@ -151,7 +185,8 @@ class Coordinator:
         for start in decision.starts:
             self._start(start, decided_ns)
         for request_id, error in decision.ends:
-            self._streams.end(request_id, error)
+            if not (isinstance(error, NoWorker) and self._pass_on(request_id)):
+                self._streams.end(request_id, error)
         self._set_timer(now_s)
 
     def _tune(self, tuning: Tuning) -> None:

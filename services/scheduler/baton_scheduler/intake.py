@@ -16,8 +16,10 @@ from baton.core.request import Attempt, Rank, Record
 from baton_scheduler.asked import Asked, AskedInput
 from baton_scheduler.callers import Caller
 from baton_scheduler.catalog import Catalog, Offer, Pool
+from baton_scheduler.coordinator import Coordinator, FallBack
 from baton_scheduler.errors import InvalidRequest, NoWorker, Overloaded, ShuttingDown
 from baton_scheduler.journal import Journal
+from baton_scheduler.policy.progress import Progress
 from baton_scheduler.policy.routing import Traits, choose_pool, pools_open_to
 from baton_scheduler.policy.workers import DEFAULT_POOL
 from baton_scheduler.reply import Reply
@@ -44,6 +46,7 @@ class Prepared(NamedTuple):
 
     request: ValidRequest
     origin: Origin
+    traits: Traits
     pool: Pool
     model: ServedModel  # which a reload may replace in the pool
     arrival: int
@@ -102,7 +105,7 @@ class Intake:
 
     def admit(self, prepared: Prepared, journal: Journal) -> AbstractContextManager[Reply]:
         """Queues a request, or refuses it on entry. Leaving the block stops whatever work is left."""
-        request, origin, pool, model, arrival, block_size, hashes = prepared
+        request, origin, _, pool, model, arrival, block_size, hashes = prepared
         journal.validated(request, *pool.name)
         if self._closed:
             raise ShuttingDown("the scheduler is shutting down")
@@ -120,7 +123,20 @@ class Intake:
             block_hashes=tuple(hashes),
             grammar=request.grammar.text if request.grammar else "",
         )
-        return pool.coordinator.admit(record, block_size, model, journal, origin.caller.tenant, origin.deadline_s)
+        tenant, fall_back = origin.caller.tenant, self._fall_back_of(prepared)
+        return pool.coordinator.admit(record, block_size, model, journal, tenant, origin.deadline_s, fall_back)
+
+    def _fall_back_of(self, prepared: Prepared) -> FallBack:
+        model = prepared.model
+
+        def fall_back(request: Progress) -> Coordinator | None:
+            nonlocal model
+            if not (pool := self.catalog.fall_back(request, model, prepared.traits)):
+                return None
+            model = pool.model  # whose weights may begin the answer, and must then end it
+            return pool.coordinator
+
+        return fall_back
 
     async def _prepare(self, asked: Asked, offer: Offer, origin: Origin) -> Prepared:
         arrival = next(self._arrivals)
@@ -172,22 +188,21 @@ def _check_queue(pool: Pool, asked: Asked, origin: Origin, count: int) -> None:
 
 def _read(asked: Asked, origin: Origin, offer: Offer, rooms: Mapping[str, _Room], arrival: int) -> Prepared:
     """Validates, chooses the pool and hashes. Runs on a thread."""
-    caller, model, name = origin.caller, offer.model, DEFAULT_POOL
+    caller, model = origin.caller, offer.model
     largest = max((room.capacity for room in rooms.values()), default=None)
     request = validate(asked, model, largest, caller.output_limit)
-    if offer.rules:
-        conversation = _conversation(asked, request, origin)
-        traits = Traits(caller.tenant.name, len(request.prompt_ids), request.max_tokens, conversation)
-        name = choose_pool(offer.rules, traits, rooms)
+    conversation = _conversation(asked, request, origin) if offer.rules else b""
+    traits = Traits(caller.tenant.name, len(request.prompt_ids), request.max_tokens, conversation)
+    name = choose_pool(offer.rules, traits, rooms)
     pool, room = offer.pools[name], rooms.get(name)
     if room is None:
-        return Prepared(request, origin, pool, pool.model, arrival, 0, [])
+        return Prepared(request, origin, traits, pool, pool.model, arrival, 0, [])
     # Another revision may have another tokenizer, chat template or defaults.
     if pool.model is not model or len(request.prompt_ids) + request.max_tokens > room.capacity:
         model = pool.model
         request = validate(asked, model, room.capacity, caller.output_limit)
     hashes = block_hashes(request.prompt_ids, room.block_size, caller.cache_salt)
-    return Prepared(request, origin, pool, model, arrival, room.block_size, hashes)
+    return Prepared(request, origin, traits, pool, model, arrival, room.block_size, hashes)
 
 
 def _conversation(asked: Asked, request: ValidRequest, origin: Origin) -> bytes:

@@ -1,9 +1,12 @@
 """What the scheduler needs to know of the model: its limits, defaults, end tokens and tokenizer."""
 
+import hashlib
 import json
 import os
 import sys
 from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +14,14 @@ from baton.errors import StartError
 from baton.models.files import CONFIG, read_json
 from baton.models.source import fetch
 from baton.settings import ModelSettings, SchedulerSettings
-from baton_scheduler.generation import read_generation
+from baton_scheduler.generation import Generation, read_generation
 from baton_scheduler.text.dialects import MARKERS
 from baton_scheduler.text.output import TokenBytes
 from baton_scheduler.text.prompts import PromptEncoder
 from baton_scheduler.validation import ServedModel
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TEXT_FILES = ("tokenizer*", "chat_template*", "*chat_templates/*", "*_tokens*.json", "vocab.json", "merges.txt")
 _READ_WITH_THE_TOKENIZER = (
     *(CONFIG, "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "tokenizer.json", "vocab.json"),
@@ -57,6 +61,7 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
         name=scheduler.served_model_name or settings.model,
         source=settings.model,
         identity=checkpoint.identity,
+        text_identity=_text_identity(checkpoint.folder, spec.vocab_size, generation),
         vocab_size=spec.vocab_size,
         max_model_len=max_model_len,
         max_input_tokens=min(scheduler.max_input_tokens or max_model_len, max_model_len - 1),
@@ -70,6 +75,16 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
         marker_ids=marker_ids,
         control_names={id: token.content.encode() for id, token in added.items()},
     )
+
+
+def _text_identity(folder: Path, vocab_size: int, generation: Generation) -> str:
+    sampling = replace(generation.sampling, seed=0)  # each request draws its own
+    defaults = (vocab_size, sampling, generation.max_tokens, sorted(generation.end_token_ids))
+    digest = hashlib.sha256(repr(defaults).encode())
+    for path in sorted({path for pattern in _TEXT_FILES for path in folder.glob(pattern) if path.is_file()}):
+        with suppress(OSError):  # the tokenizer has been loaded without it
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _load_tokenizer(folder: Path, settings: ModelSettings) -> Any:

@@ -32,6 +32,7 @@ class ServedModel:
     name: str
     source: str  # the folder, or the name on the hub
     identity: str  # of the weights; empty if the scheduler cannot tell
+    text_identity: str  # equal for checkpoints that make the same record of a request, and the same text of tokens
     vocab_size: int
     max_model_len: int
     max_input_tokens: int
