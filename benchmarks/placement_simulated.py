@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import cycle, islice
+from math import sin, tau
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -35,9 +36,9 @@ REPLICA_BUDGETS = (512, 768, 1024, 384, 320, 256, 192, 160, 128, 2048, 8192)
 SPLIT_BUDGETS = (2048, 8192)
 TRACE_RATIO, SHIFTING_RATIO = 0.97, 1.3
 
-PHASE_S = 30
-# The ranges of prompts and of outputs, and a pace at which each phase needs about the same number of GPUs.
-PHASES = (((4096, 12288), (32, 96), 2 / 3), ((64, 256), (512, 1536), 4 / 3)) * 2
+SPAN_S = 120
+PROMPT_HEAVY, OUTPUT_HEAVY = ((4096, 12288), (32, 96)), ((64, 256), (512, 1536))  # ranges of prompts and of outputs
+PROMPT_HEAVY_SHARE = 0.3  # of all requests: each kind at its peak then needs about the same number of GPUs
 
 Traffic = Callable[[float], list[Request]]  # at so many requests a second
 
@@ -59,14 +60,29 @@ def replayed(trace: str, count: int | None) -> Traffic:
     return lambda rate: [replace(request, due_s=request.due_s / rate) for request in requests]
 
 
-def shifting(rate: float) -> list[Request]:
+def swinging(rate: float) -> list[Request]:
+    """One period of a sine: an even mix, output-heavy requests alone, prompt-heavy ones alone, an even mix."""
     random, due_s, requests = Random(0), 0.0, []
-    while due_s < PHASE_S * len(PHASES):
-        prompts, outputs, pace = PHASES[int(due_s // PHASE_S)]
-        prompt = Segment(random.getrandbits(64), random.randint(*prompts))
-        requests.append(Request(due_s, (prompt,), random.randint(*outputs)))
+    while (due_s := due_s + random.expovariate(2 * rate)) < SPAN_S:
+        swing = sin(tau * due_s / SPAN_S)
+        kind, sign = (PROMPT_HEAVY, -1) if random.random() < PROMPT_HEAVY_SHARE else (OUTPUT_HEAVY, 1)
+        if random.random() < (1 + sign * swing) / 2:
+            requests.append(drawn(random, due_s, *kind))
+    return requests
+
+
+def switching(rate: float) -> list[Request]:
+    """Four phases of one kind each, the output-heavy ones at twice the pace."""
+    random, due_s, requests = Random(0), 0.0, []
+    while due_s < SPAN_S:
+        kind, pace = (OUTPUT_HEAVY, 4 / 3) if due_s // (SPAN_S / 4) % 2 else (PROMPT_HEAVY, 2 / 3)
+        requests.append(drawn(random, due_s, *kind))
         due_s += random.expovariate(rate * pace)
     return requests
+
+
+def drawn(random: Random, due_s: float, prompts: tuple[int, int], outputs: tuple[int, int]) -> Request:
+    return Request(due_s, (Segment(random.getrandbits(64), random.randint(*prompts)),), random.randint(*outputs))
 
 
 @cache
@@ -137,6 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=8)
     parser.add_argument("--trace")
+    parser.add_argument("--abrupt", action="store_true", help="without a trace: switch the mix rather than swing it")
     parser.add_argument("--requests", type=int, help="of the trace, which is repeated if it has fewer")
     parser.add_argument("--ttft-slo-ms", type=float, required=True)
     parser.add_argument("--itl-slo-ms", type=float, required=True)
@@ -145,6 +162,7 @@ def main() -> None:
     parser.add_argument("--block-size", type=int, default=128, help="larger blocks are quicker to simulate")
     arguments = parser.parse_args()
     gpus, wanted = arguments.gpus, TRACE_RATIO if arguments.trace else SHIFTING_RATIO
+    shifting = switching if arguments.abrupt else swinging
     traffic = replayed(arguments.trace, arguments.requests) if arguments.trace else shifting
     contest = Contest(traffic, Targets(arguments.ttft_slo_ms, arguments.itl_slo_ms), arguments.block_size)
     auto = contest.best([Candidate(gpus // 2, gpus - gpus // 2, DEFAULT_BUDGET, auto=True)], arguments.rate * gpus)

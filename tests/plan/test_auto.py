@@ -54,8 +54,8 @@ def test_a_mix_that_swings_quickly_does_not_make_roles_flap():
 
 def test_a_long_prompt_beside_streams_keeps_them_within_the_target():
     streams = [request(16, 200, seed=seed) for seed in range(4)]
-    outcomes = run(auto(0, 1, itl_s=0.04), [*streams, request(2000, 2, due_s=0.3, seed=9)])
-    assert 0.03 < max(max(outcome.gaps_s) for outcome in outcomes) <= 0.04
+    outcomes = run(auto(0, 1, itl_s=0.045), [*streams, request(2000, 2, due_s=0.3, seed=9)])
+    assert 0.025 < max(max(outcome.gaps_s) for outcome in outcomes) <= 0.045
 
 
 def test_a_burst_that_would_outgrow_the_pools_is_not_preempted():

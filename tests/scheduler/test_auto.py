@@ -112,7 +112,7 @@ def test_with_no_worker_of_one_role_the_other_does_both(gone, left, kind):
     assert (start.site.prefill.id, start.site.decode.id, start.site.kind) == (left, left, kind)
 
 
-@pytest.mark.parametrize(("targets", "target_s"), [({}, 12 * COST.base_s), ({"itl_s": 0.04}, 0.038)])
+@pytest.mark.parametrize(("targets", "target_s"), [({}, 12 * COST.base_s), ({"itl_s": 0.05}, 0.038)])
 def test_a_worker_is_told_its_step_target_once_it_has_measured_its_steps(targets, target_s):
     dispatcher = Scene(decode := worker("d", cost=None), **targets).dispatcher
     assert dispatcher.decide(0).tunings == []
@@ -123,7 +123,7 @@ def test_a_worker_is_told_its_step_target_once_it_has_measured_its_steps(targets
 
 @pytest.mark.parametrize("placement", ["auto", "colocate"])
 def test_a_batch_grows_only_while_its_step_keeps_to_a_given_gap_target(placement):
-    scene = Scene(worker("d"), placement=placement, itl_s=0.02)
+    scene = Scene(worker("d"), placement=placement, itl_s=0.025)
     for _ in range(15):  # 8 + 15 * (0.6 + 0.066) = 18 ms
         scene.stream(16)
     assert scene.send(16) is None

@@ -7,11 +7,13 @@ from baton_scheduler.policy.need import Need
 from baton_scheduler.policy.workers import Stream, Worker
 
 STREAMS_SHARE = 0.9  # of a gap target. The rest is for prompts, and for the error of the estimate.
+CPU_SHARE = 0.8  # of a gap target that a CPU worker aims at, as the services take its cores at odd times
 LEAST_GAP_STEPS = 1.5  # a tighter target would leave a worker with one stream, and perhaps miss all the same
 
 
 def gap_target_s(worker: Worker, itl_s: float) -> float:
-    return max(itl_s, LEAST_GAP_STEPS * worker.prices.base_s)
+    share = CPU_SHARE if worker.device == "cpu" else 1.0
+    return max(share * itl_s, LEAST_GAP_STEPS * worker.prices.base_s)
 
 
 def streams_s(worker: Worker, more: int = 0, more_context_tokens: int = 0) -> float:

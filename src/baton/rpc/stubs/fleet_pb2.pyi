@@ -292,7 +292,7 @@ class LinkChecked(_message.Message):
     """Empty: the pattern arrived intact. Otherwise the pair must carry no traffic, and may be checked again later."""
     gb_per_s: _builtins.float
     reference_gb_per_s: _builtins.float
-    """What the link is held against. 0: nothing, and then it is never called slow."""
+    """The speed of a plain copy. 0: none could be made."""
     reference: _builtins.str
     """For people: `a plain copy`, or what stands in for one."""
     slow_cause: _builtins.str
