@@ -36,18 +36,14 @@ test-gpu: $(TOOLS)
 kernel-report: $(TOOLS)
 	$(PYTHON) scripts/kernel_report.py
 
+# Each exits with 1 if it misses a target, and the rest still run. Those that need a trace or another program are left out.
+BENCHMARKS := cpu_engine footprint static_batching tracing_cost link_checks load_client bottlenecks \
+	plan_accuracy plan_speed placement_real overload scheduler_streams
+
 bench: $(TOOLS)
-	$(PYTHON) -m benchmarks.cpu_engine
-	$(PYTHON) -m benchmarks.footprint
-	$(PYTHON) -m benchmarks.static_batching
-	$(PYTHON) -m benchmarks.tracing_cost
-	$(PYTHON) -m benchmarks.load_client
-	$(PYTHON) -m benchmarks.bottlenecks
-	$(PYTHON) -m benchmarks.plan_accuracy
-	$(PYTHON) -m benchmarks.plan_speed
-	$(PYTHON) -m benchmarks.link_checks
-	$(PYTHON) -m benchmarks.scheduler_streams
-	$(PYTHON) -m benchmarks.overload
+	@failed=; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(PYTHON) -m benchmarks.$$name || failed="$$failed $$name"; \
+	done; [ -z "$$failed" ] || { echo "Missed or failed:$$failed"; exit 1; }
 
 bench-gpu: $(TOOLS)
 	$(PYTHON) -m benchmarks.gpu_engine
