@@ -158,6 +158,7 @@ def main() -> None:
     parser.add_argument("--ttft-slo-ms", type=float, required=True)
     parser.add_argument("--itl-slo-ms", type=float, required=True)
     parser.add_argument("--rate", type=float, default=1, help="for each GPU, at which the search begins")
+    parser.add_argument("--no-search", action="store_true", help="only say which layouts keep up with --rate")
     parser.add_argument("--split-stride", type=int, default=1, help="try only every so many splits")
     parser.add_argument("--block-size", type=int, default=128, help="larger blocks are quicker to simulate")
     arguments = parser.parse_args()
@@ -165,8 +166,16 @@ def main() -> None:
     shifting = switching if arguments.abrupt else swinging
     traffic = replayed(arguments.trace, arguments.requests) if arguments.trace else shifting
     contest = Contest(traffic, Targets(arguments.ttft_slo_ms, arguments.itl_slo_ms), arguments.block_size)
-    auto = contest.best([Candidate(gpus // 2, gpus - gpus // 2, DEFAULT_BUDGET, auto=True)], arguments.rate * gpus)
-    fixed = contest.best(list(fixed_layouts(gpus, arguments.split_stride)), auto.rate / RESOLUTION**8)
+    layouts = [Candidate(gpus // 2, gpus - gpus // 2, DEFAULT_BUDGET, auto=True)]
+    layouts += fixed_layouts(gpus, arguments.split_stride)
+    if arguments.no_search:
+        for layout in layouts:
+            share = contest.attainment(layout, arguments.rate * gpus)
+            print(f"  {name(layout)}: " + (f"{share:.1%} within the targets" if share else "misses"), flush=True)
+        print(f"SIMULATED on {gpus} GPUs, at {arguments.rate * gpus:g} requests/s")
+        return
+    auto = contest.best(layouts[:1], arguments.rate * gpus)
+    fixed = contest.best(layouts[1:], auto.rate / RESOLUTION**8)
     ratio = auto.goodput / fixed.goodput
     print(
         f"SIMULATED goodput on {gpus} GPUs: auto {auto.goodput:.1f} requests/s; {name(fixed.candidate)} "

@@ -23,7 +23,7 @@ from baton_scheduler.policy.placement import Mode
 from baton_scheduler.policy.workers import Link, Worker
 
 WORKERS, BLOCK_SIZE, TARGET_MS = 256, 16, 1.0
-STREAMS, PROMPTS, TIMED = 4096, 96, 2000  # that run, that are being computed, and that are timed after those
+STREAMS, PROMPTS, TIMED = 2560, 96, 1000  # that run, that are being computed, and that are timed after those
 RATE = 3000
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from baton.core.batcher import Batcher
-from baton.core.events import Ended, Offered, Prefilled, Recalled, Reserved, Returned
+from baton.core.events import Emitted, Ended, Offered, Prefilled, Recalled, Reserved, Returned
 from baton.core.plan import pending
 from baton.core.request import Attempt, Sampling, Token
 from baton.core.sequence import Part
@@ -238,3 +238,14 @@ def test_a_destination_reserves_around_its_cached_blocks_and_caches_nothing_unco
         engine.run()
         engine.cancel(attempt)
     assert [(len(event.blocks), event.cached_blocks) for event in engine.events(Reserved)] == [(5, 2), (5, 2)]
+
+
+def test_hand_offs_that_bring_the_same_prefix_share_one_copy_of_it():
+    batcher, records = Batcher(100, Limits()), [make_record(number, prompt(17), 5) for number in range(3)]
+    for record in records:
+        batcher.submit(record, Part.DESTINATION)
+    batcher.plan()
+    assert batcher.pool.held == 3 * 5
+    for record in records:
+        batcher.adopt(record.attempt, [Emitted(record.attempt, 0, 0, Token(1), None)])
+    assert batcher.pool.held == 4 + 3

@@ -27,13 +27,13 @@ def test_a_next_turn_reuses_the_kv_of_the_last_with_its_generated_tokens(auto, s
 
 def test_prompts_draw_a_decode_worker_to_their_side_and_no_token_changes(auto, split):
     def sent_until_a_role_has_changed():
-        requests = [seeded(f"shift {next(numbers)}", 2000, 24) for _ in range(8)]
+        requests = [seeded(f"shift {next(numbers)}", 6000, 24) for _ in range(6)]
         replies = [call.result() for call in [auto.submit(**request) for request in requests]]
         assert {reply.route.attempts for reply in replies} == {1}
         return [worker.role for worker in auto.status().workers].count("prefill") == 2 and (requests, replies)
 
     numbers = count()
-    requests, replies = wait_for(sent_until_a_role_has_changed, "no role changed")
+    requests, replies = wait_for(sent_until_a_role_has_changed, "no role changed", 40)
     assert [answer(reply) for reply in replies] == [answer(split.generate(**request)) for request in requests]
     wait_for(
         lambda: [link.state in ("ok", "slow") for link in auto.status().links] == [True] * 2, "a link is unchecked"

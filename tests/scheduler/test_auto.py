@@ -93,6 +93,13 @@ def test_a_cached_prefix_draws_prompts_until_the_wait_outweighs_it():
     assert "p cold" in sites
 
 
+def test_in_a_large_fleet_the_one_worker_with_the_prefix_is_found():
+    scene = Scene(*(worker(f"{role}{i}") for role in "pd" for i in range(40)))
+    scene.dispatcher.workers[-1].cached = set(block_hashes(range(400), 16, b""))
+    assert scene.where(ids=range(430)) == ("d39", "d39", "cached")
+    assert len({scene.where(2048)[0] for _ in range(40)}) == 40
+
+
 @pytest.mark.parametrize(
     ("verdict", "kind"), [(None, "no_link"), (Verdict(failure="no"), "no_link"), (Verdict(1e-3), "slow_link")]
 )
@@ -112,7 +119,7 @@ def test_with_no_worker_of_one_role_the_other_does_both(gone, left, kind):
     assert (start.site.prefill.id, start.site.decode.id, start.site.kind) == (left, left, kind)
 
 
-@pytest.mark.parametrize(("targets", "target_s"), [({}, 12 * COST.base_s), ({"itl_s": 0.05}, 0.038)])
+@pytest.mark.parametrize(("targets", "target_s"), [({}, 24 * COST.base_s), ({"itl_s": 0.05}, 0.038)])
 def test_a_worker_is_told_its_step_target_once_it_has_measured_its_steps(targets, target_s):
     dispatcher = Scene(decode := worker("d", cost=None), **targets).dispatcher
     assert dispatcher.decide(0).tunings == []

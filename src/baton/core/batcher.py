@@ -99,6 +99,7 @@ class Batcher:
         """Goes on from a destination's blocks, now filled, with the tokens that the source sampled."""
         (sequence,) = self._roster.by_attempt[attempt]
         sequence.computed = len(sequence.token_ids)
+        self._roster.share_cached(sequence)
         self._roster.index(sequence)
         self._fork(sequence, first_tokens)
         self._admitted += 1

@@ -57,12 +57,11 @@ class Roster:
         """Takes up blocks that were cached after the sequence's admission, as when like prompts arrive together."""
         if sequence.steps_in_flight or sequence.computed % self._block_size:
             return
-        first = sequence.indexed_blocks
-        found = self._match(sequence, first)
-        self._pool.hold(found)
-        self._pool.release(sequence.blocks[first : first + len(found)])
-        sequence.blocks[first : first + len(found)] = found
-        self._count_cached(sequence, len(found))
+        self._count_cached(sequence, self._swap_for_cached(sequence))
+
+    def share_cached(self, sequence: Sequence) -> None:
+        """Drops a destination's copies of blocks that another hand-off has brought meanwhile."""
+        sequence.indexed_blocks += self._swap_for_cached(sequence)
 
     def extend(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Gives a running sequence a block of its own for its next token. False if it cannot run in this step."""
@@ -141,6 +140,14 @@ class Roster:
         # Whoever samples needs the last token's logits, and those are not cached.
         usable = len(sequence.token_ids) - (sequence.part is not Part.DESTINATION)
         return self._pool.match(sequence.hashes[first : usable // self._block_size])
+
+    def _swap_for_cached(self, sequence: Sequence) -> int:
+        first = sequence.indexed_blocks
+        found = self._match(sequence, first)
+        self._pool.hold(found)
+        self._pool.release(sequence.blocks[first : first + len(found)])
+        sequence.blocks[first : first + len(found)] = found
+        return len(found)
 
     def _count_cached(self, sequence: Sequence, blocks: int) -> None:
         sequence.indexed_blocks += blocks

@@ -1,12 +1,13 @@
 """`--placement auto`: prices each way to serve a record in seconds, and takes the cheapest. See docs/placement.md."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from math import inf
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from baton_scheduler.policy.links import Links
-from baton_scheduler.policy.need import Need, uncached_tokens
+from baton_scheduler.policy.need import Need, cached_blocks, uncached_tokens, warmest
 from baton_scheduler.policy.outlook import Outlook
 from baton_scheduler.policy.placement import MUCH_LONGER, Kind, Site, Wait, site_of
 from baton_scheduler.policy.room import blocks_to_start, has_room
@@ -20,6 +21,9 @@ DECODER_WEIGHT = 0.1
 STREAMS_WEIGHT = 2.0  # with MANY_STREAMS or more; it falls with the square of their number
 MANY_STREAMS = 8
 GAP_WEIGHT = 0.1  # of the seconds that a stream spends and causes, which the gap target already bounds
+
+SHORTLIST = 6  # workers of each promising sort that are priced, in a fleet of over five times as many
+SAME_SPEED = 1.2  # workers' fits differ by this factor through chance alone
 
 TARGET_SHARE = 0.8  # of the first-token target that an estimate may use up
 
@@ -60,7 +64,7 @@ class Chooser:
         if host is None:
             return self._without_decoder()
         left_s = (self._targets.ttft_s or inf) - waited_s
-        for offer in self._offers(host):
+        for offer in self._offers(self._shortlist(host), host):
             # Waiting for a prefill worker may be quicker, or the only way left to meet the target.
             if offer.start_s > self._prefill_start_s and (
                 offer.late or self._prefill_start_s <= left_s < offer.start_s
@@ -74,7 +78,7 @@ class Chooser:
         roomy = [outlook for outlook in self._able if outlook.worker.role == "prefill" and self._has_room(outlook)]
         if not roomy:
             return Wait.FOR_ROOM
-        offers = [offer.outlook for offer in self._offers(None, roomy)]
+        offers = [offer.outlook for offer in self._offers(roomy, None)]
         if not offers:
             return Wait.FOR_PREFILL
         if not self._decoders:
@@ -82,12 +86,27 @@ class Chooser:
         # On as few as can be, so that the others keep their long steps.
         return self._alone(max(offers, key=lambda outlook: outlook.worker.lasting), "decoders_full")
 
-    def _offers(self, host: Outlook | None, among: Sequence[Outlook] = ()) -> Iterator[_Offer]:
+    def _shortlist(self, host: Outlook) -> list[Outlook]:
+        """Those that are free soonest in each role and among the holders of the prefix, and the cheapest decoders."""
+        need, able = self._need, self._able
+        if len(able) <= 5 * SHORTLIST:
+            return able
+        soonest = sorted(able, key=attrgetter("free_at_s"))
+        sorts = [
+            (outlook for outlook in soonest if outlook.worker.role == "prefill"),
+            (outlook for outlook in soonest if outlook.worker.role == "decode" and self._has_room(outlook)),
+            (outlook for outlook in self._decoders),
+        ]
+        if blocks := cached_blocks(warmest([outlook.worker for outlook in able], need), need):
+            name = need.block_hashes[blocks * 3 // 4]
+            sorts.append(outlook for outlook in soonest if name in outlook.worker.cached)
+        return list(dict.fromkeys([host, *(outlook for sort in sorts for outlook in islice(sort, SHORTLIST))]))
+
+    def _offers(self, outlooks: Sequence[Outlook], host: Outlook | None) -> Iterator[_Offer]:
         """The cheapest first. A prefill worker's streams are priced as if on the `host`."""
         need, now_s, gap_weight, known = self._need, self._now_s, self._gap_weight, self._need.known_tokens
-        outlooks = among or self._able
         # One worker's costs are scaled for the others, which is much quicker than asking each.
-        typical, sample_s = outlooks[0].worker.prices, outlooks[0].sample_prompt_s
+        typical = outlooks[0].worker.prices
         whole_s = typical.chunk_s(0, known)
         target_s = TARGET_SHARE * self._targets.start_s(typical.base_s, whole_s)
         patience_s = max(target_s - whole_s, 0.0) / 2
@@ -97,11 +116,11 @@ class Chooser:
             worker = outlook.worker
             if (tokens := uncached_tokens(worker, need)) not in works_s:
                 works_s[tokens] = typical.chunk_s(known - tokens, tokens)
-            speed = outlook.sample_prompt_s / sample_s
-            work_s, ahead_s, window_s = speed * works_s[tokens], outlook.backlog_s(now_s), outlook.window_s
+            slowness = _slowness(outlook, outlooks[0])
+            work_s, ahead_s, window_s = slowness * works_s[tokens], outlook.backlog_s(now_s), outlook.window_s
             streams, decodes = worker.lasting, worker.role == "decode"
             # Its cache is worth a wait, and so is a worker whose streams the prompt would not slow.
-            accepted_s = window_s + WORK_WEIGHT * (speed * whole_s - work_s) * outlook.share
+            accepted_s = window_s + WORK_WEIGHT * (slowness * whole_s - work_s) * outlook.share
             if not streams:
                 accepted_s += min(work_s, patience_s)
             hungry = ahead_s < window_s
@@ -157,7 +176,7 @@ class Chooser:
         if not source.lasting and host.streams_s < worth * reader.prices.base_s:
             return None
         # A prefill worker has seldom timed a stream's step, so the host's time is scaled by their speeds at prompts.
-        scale = reader.prices.base_s / source.prices.base_s * prefiller.sample_prompt_s / host.sample_prompt_s
+        scale = reader.prices.base_s / source.prices.base_s * _slowness(prefiller, host)
         return "idle_prefill_worker" if scale * prefiller.stream_price_s < host.stream_price_s else None
 
     def _has_room(self, outlook: Outlook) -> bool:
@@ -167,3 +186,8 @@ class Chooser:
 
     def _alone(self, outlook: Outlook, kind: Kind) -> Site:
         return site_of(self._need, outlook.worker, outlook.worker, "auto", kind)
+
+
+def _slowness(outlook: Outlook, other: Outlook) -> float:
+    ratio = outlook.sample_prompt_s / other.sample_prompt_s
+    return 1.0 if 1 / SAME_SPEED < ratio < SAME_SPEED else ratio

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from baton_scheduler.policy import fixed
 from baton_scheduler.policy.auto import Chooser
 from baton_scheduler.policy.links import Links, Pair, Verdict
-from baton_scheduler.policy.need import Need, uncached_tokens
+from baton_scheduler.policy.need import Need, uncached_tokens, warmest
 from baton_scheduler.policy.outlook import Outlook
 from baton_scheduler.policy.placement import Mode, Site, Wait
 from baton_scheduler.policy.progress import Placement
@@ -103,7 +103,7 @@ class Fleet:
     def arrived(self, need: Need, now_s: float) -> None:
         if self.placement == "auto" and self._staying:
             decoder = next((worker for worker in self._staying if worker.role == "decode"), self._staying[0])
-            prompt_s = _prompt_s(self._warmest(need), need)
+            prompt_s = _prompt_s(warmest(self._staying, need), need)
             self._roles.arrived(self._expecting(need), prompt_s, decoder, len(self._staying))
 
     def finished(self, emitted: int, max_tokens: int) -> None:
@@ -153,7 +153,7 @@ class Fleet:
         """The worker-seconds that it is expected to take."""
         if not self._staying:
             return 0.0
-        need, worker = self._expecting(need), self._warmest(need)
+        need, worker = self._expecting(need), warmest(self._staying, need)
         prices, batch = worker.prices, min(FULL_BATCH, worker.max_num_seqs)
         token_s = prices.base_s / batch + prices.decode_s + prices.context_token_s * need.context_tokens
         return _prompt_s(worker, need) + token_s * need.expected_tokens * need.choices
@@ -162,7 +162,7 @@ class Fleet:
         """The least time from its start to its first token. 0 while a worker's steps are unmeasured."""
         if not self._staying or not all(worker.cost for worker in self._staying):
             return 0.0
-        tokens = uncached_tokens(self._warmest(need), need)
+        tokens = uncached_tokens(warmest(self._staying, need), need)
         quickest = min(self._staying, key=lambda worker: worker.prices.prompt_token_s).prices
         return quickest.chunk_s(need.known_tokens - tokens, tokens)
 
@@ -181,16 +181,6 @@ class Fleet:
     def _holders(self, need: Need) -> list[Worker]:
         longest = need.known_tokens + need.tokens_left
         return [w for w in self._staying if (w.role == "decode" or not self._split) and w.capacity >= longest]
-
-    def _warmest(self, need: Need) -> Worker:
-        """One that has the most of the prompt cached."""
-        warmest, names = self._staying[0], need.block_hashes
-        lacking = 0  # the first block that it lacks
-        for worker in self._staying:
-            if lacking < len(names) and names[lacking] in worker.cached:
-                warmest, cached_tokens = worker, need.known_tokens - uncached_tokens(worker, need)
-                lacking = max(lacking, cached_tokens // need.block_size)
-        return warmest
 
     def _refresh_changed(self, now_s: float) -> None:
         for outlook in [outlook for outlook in self._outlooks if outlook.changes != outlook.worker.changes]:

@@ -24,6 +24,7 @@ class Outlook:
         self.sample_prompt_s = 0.0  # for comparing workers' speeds
         self.share = 1.0  # of its time that prompts can have
         self.window_s = 0.0  # so much prompt work keeps its next step full
+        self.free_at_s = -inf  # when its prompts should be done
         self.brief_s = 0.0  # the work of the prompts that are within the window
         self.shortest_long_s = inf  # and of the shortest of the others
         self.busy = 0.0  # the share of the recent past that it was given prompts for
@@ -49,6 +50,7 @@ class Outlook:
         prompt_s = max(prompt_s, LEAST_SHARE * self.streams_s)
         self.share = prompt_s / (prompt_s + self.streams_s)
         self.window_s = min(prompt_s * (2 if worker.lasting else 1), (targets.ttft_s or inf) / 4)
+        self.free_at_s = now_s + self.backlog_s(now_s) / self.share
         self.brief_s = sum(seconds for seconds in prompts_s if seconds <= self.window_s)
         self.shortest_long_s = min((seconds for seconds in prompts_s if seconds > self.window_s), default=inf)
         self.stream_price_s = (2 * self.streams_s - prices.base_s) / (1 - min(self.busy, MOST_BUSY))

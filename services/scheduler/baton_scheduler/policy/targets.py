@@ -5,8 +5,8 @@ from typing import NamedTuple
 from baton_scheduler.policy.room import gap_target_s
 from baton_scheduler.policy.workers import Worker
 
-# Unset targets only bound stalls and waits. A step of twelve reads of the weights spends 8% of its time on its own.
-DEFAULT_GAP_STEPS = 12
+# Unset targets only bound stalls and waits. A step of 24 reads of the weights spends 4% of its time on its own.
+DEFAULT_GAP_STEPS = 24
 DEFAULT_GAP_OVER_STREAMS = 3
 DEFAULT_START_STEPS = 40
 DEFAULT_START_OVER_PROMPT = 4
