@@ -266,7 +266,7 @@ class Dispatcher:
             self._look_owed = bool(self._queue.count and self._next.starts)
         admission.forecaster.note_queue(now_s, waiting=self._queue.count > 0)
         step_tokens = admission.shares.shield.prompt_tokens if admission.shares.shield else None
-        if tunings := self.fleet.tune(now_s, queued=self._queue.count, step_tokens=step_tokens):
+        if tunings := self.fleet.tune(now_s, step_tokens=step_tokens):
             self._next.tunings.extend(tunings)
             self._look_s, self._look_owed = now_s, self._queue.count > 0
         decision, self._next = self._next, Decision([], [], [], [], [])

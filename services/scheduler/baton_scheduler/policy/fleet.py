@@ -133,7 +133,7 @@ class Fleet:
                     return chosen[worker]
         return []
 
-    def tune(self, now_s: float, *, queued: int = 0, step_tokens: int | None = None) -> list[Tuning]:
+    def tune(self, now_s: float, *, step_tokens: int | None = None) -> list[Tuning]:
         """Changes roles, and says what the workers are to be told. `step_tokens` limits every step's prompt tokens."""
         self._refresh_changed(now_s)
         self._refresh_old(now_s)
