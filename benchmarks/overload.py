@@ -40,7 +40,8 @@ class Lengths(NamedTuple):
 
 
 CHAT = Lengths((32, 191), (32, 95))
-LIGHT, LIGHT_RATE = Lengths((128, 128), (16, 16)), 2.0
+LIGHT, LIGHT_REQUESTS = Lengths((128, 128), (16, 16)), 20
+LIGHT_SHARE = 0.2  # of one worker's time, that the light tenant's prompts take
 FLOODS = {"chat": CHAT, "long prompts": Lengths((1024, 2048), (8, 32)), "long outputs": Lengths((16, 32), (200, 300))}
 FLOOD_RATE = 40.0
 
@@ -144,9 +145,13 @@ async def check_goodput(driver: Driver, scheduler: psutil.Process, scale: float)
 
 
 async def check_flood(driver: Driver, scale: float) -> list[bool]:
+    probes = await run(driver, [request(0, LIGHT, "light") for _ in range(5)], 1)
+    light_rate = LIGHT_SHARE * 1000 / float(np.median(first_tokens_ms(probes, 0, np.inf)))
+    print(f"the light tenant sends {light_rate:.2f} requests/s, and the flood {FLOOD_RATE:.0f}", flush=True)
+
     async def light_tenant_ms(flood: Lengths | None) -> Sequence[float]:
-        begin_s, end_s = 1.0, 1 + 10 * scale
-        requests = [request(0, LIGHT, "light"), *arrivals(LIGHT_RATE, begin_s, end_s, LIGHT, "light")]
+        begin_s, end_s = 1.0, 1 + LIGHT_REQUESTS * scale / light_rate
+        requests = [request(0, LIGHT, "light"), *arrivals(light_rate, begin_s, end_s, LIGHT, "light")]
         requests += arrivals(FLOOD_RATE, begin_s, end_s, flood) if flood else []
         outcomes = await run(driver, requests)
         if flood:
