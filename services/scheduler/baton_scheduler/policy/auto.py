@@ -56,6 +56,8 @@ class Chooser:
         self._decoders.sort(key=attrgetter("stream_price_s"))
         self._rooms: dict[Outlook, bool] = {}
         self._prefill_start_s = inf  # on the best of the prefill workers that take no prompt now
+        if need.gives_way and self._decoders:
+            self._rooms = {outlook: False for outlook in self._able if outlook.worker.role == "prefill"}
 
     def choose(self, waited_s: float) -> Site | Wait:
         if not self._able:

@@ -62,6 +62,10 @@ class Fleet:
     def serving(self) -> bool:
         return any(self.state_of(worker) == "ready" for worker in self.usable)
 
+    @property
+    def has_both_roles(self) -> bool:
+        return self.placement != "colocate" and len({worker.role for worker in self._staying}) == 2
+
     def state_of(self, worker: Worker) -> WorkerState:
         if worker.draining:
             return "draining"

@@ -15,6 +15,7 @@ class Need:
     block_hashes: tuple[bytes, ...]
     block_size: int  # for which the hashes were made
     used_share: float = 1.0  # of `tokens_left`, as requests go
+    gives_way: bool = False  # it is part of a flood from which others are shielded
 
     @property
     def expected_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """Which waiting request is offered to the workers next, which may pass it, and for which others are preempted."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -58,14 +59,14 @@ class Turns:
         for ticket in self._candidates(overdue, only_short, short_first=short_held < self._rules.short_share):
             if blocked and not _is_shorter(ticket, blocked[-1]):
                 continue
-            need = ticket.progress.next_need()
+            need = self._need_of(ticket, now_s)
             site = self._fleet.choose(need, now_s, now_s - ticket.since_s)
             if isinstance(site, Site):
                 if self._is_held_back(need, site, now_s):
                     return None
                 self._note_start(ticket, overdue, blocked, now_s)
                 priority = min(ticket.priority, head.priority) if ticket is overdue else ticket.priority
-                return Go(ticket, need, site, self._rank(ticket, priority, now_s))
+                return Go(ticket, need, site, _rank(ticket, need, priority))
             if site is Wait.FOREVER:
                 return Stranded(ticket)
             if site is Wait.FOR_ROOM:  # nothing passes it, or small requests would starve a large one
@@ -97,7 +98,7 @@ class Turns:
             return False
         if site.prefill.prompts and site.prefill.prompt_tokens + need.known_tokens > shield.prompt_tokens:
             return True
-        takes_prompts = site.decode is site.prefill or self._fleet.placement != "split"
+        takes_prompts = not self._fleet.has_both_roles or site.kind == "no_link"
         return takes_prompts and site.decode.sequences > 0 and streams_s(site.decode) > shield.streams_s
 
     def _note_start(self, ticket: Ticket, overdue: Ticket | None, blocked: list[Ticket], now_s: float) -> None:
@@ -107,10 +108,10 @@ class Turns:
         if ticket is self._claimant:
             self._claimant = None
 
-    def _rank(self, ticket: Ticket, priority: int, now_s: float) -> Rank:
-        """It may differ between attempts. Workers cannot deadlock, as each attempt has one, and no two requests tie."""
+    def _need_of(self, ticket: Ticket, now_s: float) -> Need:
+        need = ticket.progress.next_need()
         gives_way = self._shares.shield is not None and self._shares.floods(ticket.line, now_s)
-        return Rank(priority, ticket.progress.record.rank.arrival + BEHIND_ALL * gives_way)
+        return replace(need, gives_way=True) if gives_way else need
 
     def _claim(self, now_s: float) -> Preempt | None:
         firsts = (line.waiting[0] for line in self._queue.lines)
@@ -125,6 +126,11 @@ class Turns:
                 self._claimant = claimant
                 return Preempt(claimant, victims)
         return None
+
+
+def _rank(ticket: Ticket, need: Need, priority: int) -> Rank:
+    """It may differ between attempts. Workers cannot deadlock, as each attempt has one, and no two requests tie."""
+    return Rank(priority, ticket.progress.record.rank.arrival + BEHIND_ALL * need.gives_way)
 
 
 def _is_shorter(ticket: Ticket, other: Ticket) -> bool:
