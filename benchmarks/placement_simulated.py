@@ -9,7 +9,7 @@ a trace, or under 1.3 on shifting traffic.
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import cycle, islice
@@ -136,8 +136,8 @@ class Contest:
         return best
 
 
-def fixed_layouts(gpus: int, split_stride: int) -> Iterator[Candidate]:
-    yield from (Candidate(0, gpus, budget) for budget in REPLICA_BUDGETS)
+def fixed_layouts(gpus: int, replica_budgets: Sequence[int], split_stride: int) -> Iterator[Candidate]:
+    yield from (Candidate(0, gpus, budget) for budget in replica_budgets)
     for prefill in sorted(range(split_stride, gpus, split_stride), key=lambda count: abs(count - 0.55 * gpus)):
         yield from (Candidate(prefill, gpus - prefill, budget) for budget in SPLIT_BUDGETS)
 
@@ -159,6 +159,7 @@ def main() -> None:
     parser.add_argument("--itl-slo-ms", type=float, required=True)
     parser.add_argument("--rate", type=float, default=1, help="for each GPU, at which the search begins")
     parser.add_argument("--no-search", action="store_true", help="only say which layouts keep up with --rate")
+    parser.add_argument("--replica-budgets", type=int, nargs="+", default=REPLICA_BUDGETS, help="tokens a step")
     parser.add_argument("--split-stride", type=int, default=1, help="try only every so many splits")
     parser.add_argument("--block-size", type=int, default=128, help="larger blocks are quicker to simulate")
     arguments = parser.parse_args()
@@ -167,7 +168,7 @@ def main() -> None:
     traffic = replayed(arguments.trace, arguments.requests) if arguments.trace else shifting
     contest = Contest(traffic, Targets(arguments.ttft_slo_ms, arguments.itl_slo_ms), arguments.block_size)
     layouts = [Candidate(gpus // 2, gpus - gpus // 2, DEFAULT_BUDGET, auto=True)]
-    layouts += fixed_layouts(gpus, arguments.split_stride)
+    layouts += fixed_layouts(gpus, arguments.replica_budgets, arguments.split_stride)
     if arguments.no_search:
         for layout in layouts:
             share = contest.attainment(layout, arguments.rate * gpus)
