@@ -10,7 +10,6 @@ from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_scheduler.policy.dispatcher import Dispatcher
 from baton_scheduler.policy.fleet import Fleet, Targets
 from baton_scheduler.policy.links import Verdict
-from baton_scheduler.policy.tenants import Tenant
 from tests.scheduler import test_placement
 
 COST = StepCost(8e-3, 6e-4, 5e-4, 1e-6, 2.5e-7)
@@ -29,22 +28,22 @@ class Scene:
             for pair in pairs:
                 self.dispatcher.link_checked(pair.decode, verdict, 0)
 
-    def send(self, tokens=64, max_tokens=100, ids=None, tenant=None):
+    def send(self, tokens=64, max_tokens=100, ids=None):
         """The start of a new request, or None if it waits."""
         arrival = next(self._arrivals)
         ids = tuple(ids or [arrival] * tokens)
         hashes = tuple(block_hashes(ids, 16, b""))
         record = Record(Attempt(str(arrival), 0), Rank(0, arrival), ids, Sampling(), max_tokens, block_hashes=hashes)
-        self.dispatcher.submit(record, 16, 0, tenant=tenant)
+        self.dispatcher.submit(record, 16, 0)
         return next(iter(self.dispatcher.decide(0).starts), None)
 
     def where(self, *request, **options):
         start = self.send(*request, **options)
         return start and (start.site.prefill.id, start.site.decode.id, start.site.kind)
 
-    def stream(self, *request, **options):
+    def stream(self, *request):
         """Takes a request as far as its generating."""
-        record, site = self.send(*request, **options)
+        record, site = self.send(*request)
         self.dispatcher.prefilled(site.prefill, record.attempt)
         self.dispatcher.handed_off(site.decode, record.attempt)
         site.decode.running += 1
@@ -76,15 +75,6 @@ def test_a_prefill_worker_generates_when_the_decode_workers_are_full():
     scene = Scene(worker("p", max_num_seqs=1), worker("d", max_num_seqs=1))
     assert [scene.stream().kind for _ in range(2)] == ["hand_off", "decoders_full"]
     assert scene.send() is None
-
-
-def test_a_flood_fills_the_decode_worker_and_leaves_the_prefill_worker_to_other_tenants():
-    scene, flood, light = Scene(worker("p"), worker("d", max_num_seqs=40)), Tenant("flood"), Tenant("light")
-    scene.stream(16, tenant=light)
-    scene.dispatcher._admission.shares.note_flood(scene.dispatcher._admission.shares.line_of(flood), 0)
-    assert {scene.stream(16, tenant=flood).decode.id for _ in range(39)} == {"d"}
-    assert scene.send(16, tenant=flood) is None
-    assert scene.where(16, tenant=light) == ("p", "p", "decoders_full")
 
 
 def test_a_next_turn_goes_to_the_worker_that_generated_the_last_though_it_is_the_busier():

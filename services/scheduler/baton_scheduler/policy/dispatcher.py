@@ -282,6 +282,8 @@ class Dispatcher:
                 self._next.starts.append(Start(record if record.rank == rank else replace(record, rank=rank), site))
                 self._admission.update(ticket, now_s)
             elif isinstance(move, Preempt):
+                for request_id in {placement.attempt.request_id for placement in move.victims}:
+                    self._tickets[request_id].preemptions += 1
                 for placement in move.victims:
                     self._preempt(placement, move.claimant)
             else:
@@ -289,7 +291,7 @@ class Dispatcher:
 
     def _preempt(self, placement: Placement, claimant: Ticket) -> None:
         ticket = self._tickets[placement.attempt.request_id]
-        ticket.preemptions, ticket.yielded = ticket.preemptions + 1, True
+        ticket.yielded = True
         who = "a higher priority" if claimant.priority < ticket.priority else "another tenant's share"
         self._retry(ticket.progress, placement, tuple(placement.choices), "preempted", f"{who} needed its room")
 

@@ -127,7 +127,11 @@ class Fleet:
     def victims(self, need: Need, running: Iterable[Placement]) -> list[Placement]:
         """The first few of `running`, all on one worker, whose removal makes room. They are taken to be removed."""
         need = self._expecting(need)
-        chosen: dict[Worker, list[Placement]] = {worker: [] for worker in self._holders(need)}
+        holders = self._holders(need)
+        if need.gives_way:
+            holders = [worker for worker in holders if not self.is_kept_from_floods(worker, need)]
+        # One that has room was passed over for another reason, such as a link that awaits its check.
+        chosen: dict[Worker, list[Placement]] = {w: [] for w in holders if not has_room(w, need, self.targets.itl_s)}
         for placement in running:
             if (worker := placement.decode) in chosen and placement.choices:
                 chosen[worker].append(placement)
@@ -149,6 +153,10 @@ class Fleet:
         return [tuning for tuning in tunings if tuning]
 
     # Estimates.
+
+    def is_kept_from_floods(self, worker: Worker, need: Need) -> bool:
+        prefills = self.placement == "auto" and worker.role == "prefill"
+        return prefills and any(holder.role == "decode" for holder in self._holders(need))
 
     def can_hold(self, need: Need) -> bool:
         return bool(self._holders(need))

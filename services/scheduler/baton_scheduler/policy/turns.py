@@ -70,6 +70,9 @@ class Turns:
             if site is Wait.FOREVER:
                 return Stranded(ticket)
             if site is Wait.FOR_ROOM:  # nothing passes it, or small requests would starve a large one
+                if need.gives_way and (go := self._past_a_flood(only_short, now_s)):
+                    self._note_start(go.ticket, overdue, blocked, now_s)
+                    return go
                 break
             if ticket is self._claimant or ticket.passed >= MAX_PASSED:
                 return None
@@ -91,6 +94,17 @@ class Turns:
         if not only_short:
             yield from islice(in_order(self._queue.lines), LOOKAHEAD)
 
+    def _past_a_flood(self, only_short: bool, now_s: float) -> Go | None:
+        """The room on prefill workers is not for a flood, so others may take it while the flood waits."""
+        others = [line for line in self._queue.lines if not self._shares.floods(line, now_s)]
+        if (ticket := next(in_order(others, only_short=only_short), None)) is None:
+            return None
+        need = ticket.progress.next_need()
+        site = self._fleet.choose(need, now_s, now_s - ticket.since_s)
+        if isinstance(site, Site) and self._fleet.is_kept_from_floods(site.decode, need):
+            return Go(ticket, need, site, _rank(ticket, need, ticket.priority))
+        return None
+
     def _is_held_back(self, need: Need, site: Site, now_s: float) -> bool:
         """While only floods wait, a worker gets no more of them than leaves it at hand for others."""
         shield = self._shares.shield
@@ -98,7 +112,7 @@ class Turns:
             return False
         if site.prefill.prompts and site.prefill.prompt_tokens + need.known_tokens > shield.prompt_tokens:
             return True
-        takes_prompts = not self._fleet.has_both_roles or site.kind == "no_link"
+        takes_prompts = not self._fleet.has_both_roles or site.decode.role == "prefill" or site.kind == "no_link"
         return takes_prompts and site.decode.sequences > 0 and streams_s(site.decode) > shield.streams_s
 
     def _note_start(self, ticket: Ticket, overdue: Ticket | None, blocked: list[Ticket], now_s: float) -> None:
@@ -122,7 +136,7 @@ class Turns:
             if self._rules.short_share:  # the reserve is neither taken from short requests nor given to long ones
                 expendable = [ticket for ticket in expendable if claimant.short or not ticket.short]
             running = (p for ticket in expendable for p in ticket.progress.placements.values() if p.choices)
-            if expendable and (victims := self._fleet.victims(claimant.progress.next_need(), running)):
+            if expendable and (victims := self._fleet.victims(self._need_of(claimant, now_s), running)):
                 self._claimant = claimant
                 return Preempt(claimant, victims)
         return None
