@@ -14,6 +14,8 @@ import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from tests.compose.image import mounting
 from tests.support.cluster import Process, wait_for
 from tests.support.programs import ROOT, require, run
@@ -125,6 +127,13 @@ class Container(Process):
         program = ["ip", "netns", "exec", network, "unshare", "--mount", "--uts", *private]
         super().__init__("sh", "-ec", "\n".join(lines), program=program)
         self.pid = wait_for(self._main_process, self.output)
+
+    def __exit__(self, *error):
+        """`unshare --kill-child` does not reach a child that has changed its user."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in self.children():
+                child.kill()
+        return super().__exit__(*error)
 
     def execute(self, *command):
         """As `docker exec`."""
