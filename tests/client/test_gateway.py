@@ -144,14 +144,41 @@ def test_a_stream_that_breaks_after_its_last_message_is_whole(gateway, connect):
         assert (stream.reply().text, len(gateway.times)) == ("all", 1)
 
 
-@pytest.mark.interop
-def test_tls_reaches_only_a_server_that_is_trusted(gateway, connect, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    subject = ("-subj", "/CN=baton", "-addext", "subjectAltName=IP:127.0.0.1")
+def self_signed(folder, name):
+    key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
+    subject = ("-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1")
     run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-keyout", key, "-out", certificate)
+    return key, certificate
+
+
+@pytest.mark.interop
+def test_tls_reaches_only_a_server_that_is_trusted(gateway, connect, tmp_path, monkeypatch):
+    key, certificate = self_signed(tmp_path, "baton")
     address = gateway.listen(grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())]))
     for untrusting, problem in ((True, "(?i)certificate"), (False, None)):
         with pytest.raises(UnavailableError, match=problem):
             connect(address, tls=untrusting, api_key="key-1", max_retries=0).generate("a")
     connect(address, tls=grpc.ssl_channel_credentials(certificate.read_bytes()), api_key="key-1").generate("a")
-    assert [metadata["authorization"] for metadata in gateway.metadata] == ["Bearer key-1"]
+    connect(address, ca_file=certificate, api_key="key-1").generate("a")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    connect(address, tls=True, api_key="key-1").generate("a")
+    assert [metadata["authorization"] for metadata in gateway.metadata] == ["Bearer key-1"] * 3
+
+
+@pytest.mark.interop
+def test_a_client_shows_its_certificate_and_a_bad_file_is_named(gateway, connect, tmp_path):
+    (key, certificate), (own_key, own) = self_signed(tmp_path, "baton"), self_signed(tmp_path, "client")
+    pairs = [(key.read_bytes(), certificate.read_bytes())]
+    address = gateway.listen(grpc.ssl_server_credentials(pairs, own.read_bytes(), require_client_auth=True))
+    with pytest.raises(UnavailableError):
+        connect(address, ca_file=certificate, max_retries=0).generate("a")
+    assert connect(address, ca_file=certificate, cert_file=own, key_file=own_key).generate("a").text == "ok"
+    for settings, problem in (
+        ({"ca_file": key}, "ca_file is .*baton.key"),
+        ({"ca_file": tmp_path / "absent"}, "ca_file is .*No such file"),
+        ({"cert_file": own}, "together"),
+        ({"cert_file": own, "key_file": key}, "client.pem.*baton.key"),
+        ({"ca_file": certificate, "tls": False}, "need tls"),
+    ):
+        with pytest.raises(ValueError, match=problem):
+            connect(address, **settings)

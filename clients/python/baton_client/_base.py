@@ -10,6 +10,7 @@ import grpc
 
 from baton_client._attempts import Attempts
 from baton_client._options import CallOptions
+from baton_client._tls import File, read_credentials
 
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     # A whole reply with many choices and logprobs passes the default of 4 MiB.
@@ -34,7 +35,10 @@ class BaseClient(ABC, Generic[Stub]):
         address: str = "127.0.0.1:50051",
         *,
         api_key: str | None = None,
-        tls: bool | grpc.ChannelCredentials = False,
+        tls: bool | grpc.ChannelCredentials | None = None,
+        ca_file: File | None = None,
+        cert_file: File | None = None,
+        key_file: File | None = None,
         timeout: float = 600.0,
         max_retries: int = 2,
         channel_options: Mapping[str, int | str] | None = None,
@@ -44,7 +48,10 @@ class BaseClient(ABC, Generic[Stub]):
         Args:
             address: `host:port` of the scheduler's gRPC port, or any other gRPC target.
             api_key: Sent as `authorization: Bearer`.
-            tls: True to trust gRPC's default roots, or what `grpc.ssl_channel_credentials` returns.
+            tls: True for TLS, or what `grpc.ssl_channel_credentials` returns. Unset: whether a file is given.
+            ca_file: The PEM certificates to trust, in place of the system's.
+            cert_file: The client's own PEM certificate, for a server that asks for one.
+            key_file: Its private key.
             timeout: Seconds for each call that sets none; `math.inf` for no deadline.
             max_retries: How often a call is made again while the server is overloaded or unavailable.
             channel_options: gRPC's channel arguments, which override the client's.
@@ -53,11 +60,9 @@ class BaseClient(ABC, Generic[Stub]):
             raise ValueError(f"address is {address!r}, but must be the host:port of Baton's gRPC port")
         if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
             raise ValueError("api_key must be printable ASCII, not empty and without spaces or line ends")
-        if not isinstance(tls, bool | grpc.ChannelCredentials):
-            raise TypeError(f"tls is of type {type(tls).__name__}, but must be a bool or grpc.ChannelCredentials")
         if max_retries < 0:
             raise ValueError(f"max_retries is {max_retries}, but must be 0 or more")
-        self._address, self._tls = address, tls
+        self._address, self._credentials = address, read_credentials(tls, ca_file, cert_file, key_file)
         self._channel_options = list((_CHANNEL_OPTIONS | dict(channel_options or {})).items())
         self._metadata = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout_s, self._max_retries = timeout, max_retries
@@ -80,11 +85,10 @@ class BaseClient(ABC, Generic[Stub]):
 
     def _open_channel(self, api: Any) -> Any:
         """`api` is the module `grpc` or `grpc.aio`."""
-        if self._tls is False:
+        if self._credentials is None:
             self._channel = api.insecure_channel(self._address, self._channel_options)
         else:
-            credentials = grpc.ssl_channel_credentials() if self._tls is True else self._tls
-            self._channel = api.secure_channel(self._address, credentials, self._channel_options)
+            self._channel = api.secure_channel(self._address, self._credentials, self._channel_options)
         return self._channel
 
     def _retire_channel(self) -> Any:
