@@ -14,6 +14,7 @@ x-environment: &environment
   BATON_HOST: 0.0.0.0
   BATON_DRAIN_TIMEOUT: ${BATON_DRAIN_TIMEOUT:-30}
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-http://jaeger:4317}
+  BATON_CLUSTER_SECRET_FILE: /cluster/secret # made by whichever service starts first
   HF_TOKEN_PATH: /run/secrets/hf_token
   # These keep the secrets of .env from services that do not need them as variables.
   BATON_API_KEY: ""
@@ -45,7 +46,7 @@ x-worker: &worker
     BATON_DEVICE: cuda
     BATON_GPU_LOCK_DIR: /gpus
     BATON_ALLOWED_GPUS: ${BATON_ALLOWED_GPUS:-}
-  volumes: [models:/models, kernels:/cache, gpu-claims:/gpus]
+  volumes: [models:/models, kernels:/cache, gpu-claims:/gpus, cluster:/cluster]
   # CUDA IPC needs the same PID and IPC namespaces, and every worker to see every GPU. Each then claims one.
   # They are the host's: a container's would end with it, and after a reboot Docker may start its users before it.
   pid: host
@@ -79,6 +80,7 @@ services:
       BATON_CONFIG: ${BATON_CONFIG:-${BATON_CONFIG_DIR:+/etc/baton/config.yaml}}
     volumes:
       - models:/models
+      - cluster:/cluster
       # A folder, as a mounted file would not show what an editor saves in its place. Unset, nothing is there.
       - {type: bind, source: "${BATON_CONFIG_DIR:-/dev/null}", target: /etc/baton, read_only: true}
     ports:
@@ -158,6 +160,7 @@ volumes:
   models:
   kernels:
   gpu-claims:
+  cluster:
   traces:
   metrics:
   grafana:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from baton.rpc.endpoints import open_server
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc
+from tests.support.membership import SECRET
 
 START_S = 120
 WAYS = {
@@ -60,11 +61,12 @@ class Fleet(fleet_pb2_grpc.FleetServiceServicer):
 def start_worker(stack: ExitStack, role: str, port: int, variables: dict[str, str]) -> None:
     flags = ["--scheduler-address", f"127.0.0.1:{port}", "--device", "cpu", "--threads", "1", "--log-level", "error"]
     command = [sys.executable, "-c", "from baton_cli.main import main; main()", role, *flags]
-    stack.callback(stack.enter_context(subprocess.Popen(command, env=os.environ | variables)).kill)
+    env = os.environ | variables | {"BATON_CLUSTER_SECRET": SECRET}
+    stack.callback(stack.enter_context(subprocess.Popen(command, env=env)).kill)
 
 
 async def measure(variables: dict[str, str], checks: int) -> list[tuple[fleet_pb2.LinkChecked, float]]:
-    fleet, (server, port) = Fleet(), open_server("127.0.0.1", 0, port_flag="")
+    fleet, (server, port) = Fleet(), open_server("127.0.0.1", 0, SECRET, port_flag="")
     fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, server)
     await server.start()
     try:

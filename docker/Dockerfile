@@ -10,7 +10,7 @@ RUN apt-get update \
 # A new volume takes the owner of the folder that it is mounted on.
 RUN groupadd --gid 10001 baton \
     && useradd --uid 10001 --gid baton --create-home baton \
-    && install --directory --owner baton --group baton /models /cache /gpus
+    && install --directory --owner baton --group baton /models /cache /gpus /cluster
 
 RUN python -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

@@ -14,6 +14,7 @@ PROTOS = ROOT / "protos"
 # Proto package -> (the Python package of its stubs, that package's folder).
 HOMES = {
     "baton.v1": ("baton_client.v1", ROOT / "clients/python/baton_client/v1"),
+    "baton.status.v1": ("baton.rpc.stubs", ROOT / "src/baton/rpc/stubs"),
     "baton.internal.v1": ("baton.rpc.stubs", ROOT / "src/baton/rpc/stubs"),
 }
 

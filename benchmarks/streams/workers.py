@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from baton.core.events import Emitted
 from baton.core.request import Attempt, Finish, Token
-from baton.rpc.endpoints import open_channel
 from baton.rpc.protocol import PROTOCOL
 from baton.rpc.records import attempt_from_proto, fill_token
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, record_pb2
 from benchmarks.streams.script import Script
+from tests.support.membership import MEMBER
 
 BLOCK_SIZE = 16
 ENDINGS_PER_STEP = 2  # of each worker, once the run is over
@@ -64,7 +64,7 @@ class StandIn:
         self._unsent: asyncio.Queue[fleet_pb2.AttachRequest] = asyncio.Queue()
 
     async def run(self, address: str, offset_s: float) -> None:
-        async with open_channel(address) as channel, asyncio.TaskGroup() as group:
+        async with MEMBER.dial(address) as channel, asyncio.TaskGroup() as group:
             call = fleet_pb2_grpc.FleetServiceStub(channel).Attach()
             await call.write(fleet_pb2.AttachRequest(hello=self._hello))
 

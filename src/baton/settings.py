@@ -148,6 +148,23 @@ class SchedulerSettings:
 
 
 @dataclass(frozen=True)
+class ClusterSettings:
+    """How the services of one cluster know each other."""
+
+    cluster_secret: str | None = field(
+        default=None,
+        repr=False,
+        metadata={
+            "help": "What every internal call must carry. Give it as a variable: other users can read a flag. Unset:"
+            " that of the file, and `baton up` makes one."
+        },
+    )
+    cluster_secret_file: str | None = setting(
+        None, "A file with the cluster's secret. A service that finds it missing makes it."
+    )
+
+
+@dataclass(frozen=True)
 class FleetSettings:
     """The workers that `baton up` starts."""
 

@@ -55,7 +55,7 @@ def test_a_malformed_scheduler_address_is_refused_and_not_waited_for(address):
 @pytest.mark.parametrize("address", ["localhost:1", "10.0.0.2:65535", "[::1]:50051"])
 def test_a_scheduler_address_is_passed_on_as_given(monkeypatch, address):
     asked = []
-    monkeypatch.setattr("baton_cli.status.show_status", lambda address, api_key, **how: asked.append(address))
+    monkeypatch.setattr("baton_cli.status.show_status", lambda asker, **how: asked.append(asker.address))
     CliRunner().invoke(app, ["status", "--scheduler-address", address])
     assert asked == [address]
 

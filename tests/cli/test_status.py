@@ -45,7 +45,7 @@ def test_watching_outlasts_a_restart_of_the_scheduler(tmp_path, monkeypatch, cap
 
     async def watch():
         async with asyncio.timeout(DEADLINE_S), asyncio.TaskGroup() as group:
-            watching = group.create_task(status._watch(f"127.0.0.1:{port}", None))
+            watching = group.create_task(status._watch(status.Asker(f"127.0.0.1:{port}")))
             for name in ("first", "second"):
                 await until_shown("No Baton answers")
                 with running_scheduler(model, grpc_port=port, served_model_name=name):

@@ -61,6 +61,7 @@ def test_status_lists_the_workers(split):
     workers = {(w["id"], w["role"], w["state"], w["kv_blocks_held"]) for w in status["workers"]}
     assert workers == {("prefill-0", "prefill", "ready", 0), ("decode-0", "decode", "ready", 0)}
     assert {worker["pid"] for worker in status["workers"]} < {child.pid for child in split.up.children()}
-    table = run_baton("status", "--scheduler-address", split.address).stdout
+    by_its_pass = {"BATON_CLUSTER_SECRET": ""}
+    table = run_baton("status", "--scheduler-address", split.address, env=by_its_pass).stdout
     assert re.search(r"decode-0 +decode +ready +cpu +\d+ +0 +0 of 16384", table)
     assert re.search(r"prefill-0 -> decode-0 +(ok|slow) +nixl +[\d.]+ GB/s", table)

@@ -9,11 +9,12 @@ import pytest
 
 from baton.errors import StartError
 from baton.rpc.endpoints import join_address, open_channel, open_server
+from tests.support.membership import SECRET
 
 
 @asynccontextmanager
 async def serving(handler):
-    server, port = open_server("127.0.0.1", 0, port_flag="--port")
+    server, port = open_server("127.0.0.1", 0, SECRET, port_flag="--port", public_services=["test"])
     methods = {"Call": grpc.unary_unary_rpc_method_handler(handler)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", methods)])
     await server.start()
@@ -57,7 +58,7 @@ def test_a_port_is_never_shared(host):
     async def main():
         async with serving(echo) as port:
             with pytest.raises(StartError, match=f"{host}:{port} .*in use.*--my-port"):
-                open_server(host, port, port_flag="--my-port")
+                open_server(host, port, SECRET, port_flag="--my-port")
             with pytest.raises(RuntimeError):
                 grpc.aio.server().add_insecure_port(f"127.0.0.1:{port}")
 
@@ -66,7 +67,7 @@ def test_a_port_is_never_shared(host):
 
 def test_a_malformed_host_ends_the_start():
     with pytest.raises(StartError, match="--host"):
-        open_server("127.0..1", 0, port_flag="--port")
+        open_server("127.0..1", 0, SECRET, port_flag="--port")
 
 
 def test_an_ipv6_address_gets_brackets():

@@ -6,7 +6,7 @@ from collections import Counter
 import grpc
 import pytest
 
-from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc
+from baton.rpc.stubs import fleet_pb2
 from baton_cli.status_view import console, view
 from baton_client.v1 import inference_pb2
 from baton_scheduler.policy.routing import Rule, Traits, choose_pool
@@ -166,7 +166,7 @@ def test_each_model_has_its_own_workers_limits_and_vocabulary(start, pieces, tmp
     assert "weights is x on the worker" in refusal_of(fleet, model="other", fingerprint={"weights": "x"})
     large = fleet.join("decode", "l", model=folder, fingerprint={"weights": "w2"})
 
-    ask = fleet_pb2_grpc.FleetServiceStub(fleet.channel).GetVocabulary
+    ask = fleet.internal.GetVocabulary
     assert [len(ask(fleet_pb2.GetVocabularyRequest(hello=w.hello)).tokens) for w in (small, large)] == [512, 640]
     listed = fleet.api.ListModels(inference_pb2.ListModelsRequest()).models
     assert [(model.id, model.max_model_len) for model in listed] == [("small", 4096), ("large", 8192)]

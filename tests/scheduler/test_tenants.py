@@ -11,7 +11,9 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from structlog.testing import capture_logs
 
 from baton.core.hashing import block_hashes
-from baton_cli.status import show_status
+from baton.rpc.stubs.status_pb2 import GetStatusRequest
+from baton.rpc.stubs.status_service_pb2_grpc import StatusServiceStub
+from baton_cli.status import Asker, show_status
 from baton_cli.terminal import CommandError
 from baton_client import AuthenticationError, Client
 from baton_client.v1 import inference_pb2
@@ -55,9 +57,9 @@ def test_only_health_and_metrics_are_open(start):
         reflect = reflection_pb2_grpc.ServerReflectionStub(fleet.channel).ServerReflectionInfo
         listing = [reflection_pb2.ServerReflectionRequest(list_services="")]
         asides = [
-            fleet.status,
             lambda: fleet.api.Tokenize(inference_pb2.TokenizeRequest(prompt="a"), metadata=bearer(fleet.key)),
             lambda: fleet.api.ListModels(inference_pb2.ListModelsRequest(), metadata=bearer(fleet.key)),
+            lambda: StatusServiceStub(fleet.channel).GetStatus(GetStatusRequest(), metadata=bearer(fleet.key)),
             lambda: list(reflect(iter(listing), metadata=bearer(fleet.key))),
         ]
         assert all(call() for call in asides)
@@ -92,9 +94,9 @@ def test_the_client_and_the_status_command_send_their_key(start, capsys):
         assert known.list_models()
     for watch in False, True:
         with pytest.raises(CommandError, match="--api-key"):
-            show_status(fleet.address, None, as_json=True, watch=watch)
+            show_status(Asker(fleet.address), as_json=True, watch=watch)
     capsys.readouterr()
-    show_status(fleet.address, "a-secret another", as_json=True, watch=False)
+    show_status(Asker(fleet.address, "a-secret another"), as_json=True, watch=False)
     assert json.loads(capsys.readouterr().out)["tenants"] == [{"name": "a", "queued": 0}]
 
 

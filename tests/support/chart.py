@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from tests.support.membership import SECRET
 from tests.support.programs import ROOT, run
 
 CHART = ROOT / "deploy" / "helm"
@@ -56,6 +57,8 @@ def command_line(container):
                 env[variable["name"]] = expand(value)
             case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
                 env[variable["name"]] = POD_FIELDS[path]
+            case {"name": "BATON_CLUSTER_SECRET"}:
+                env[variable["name"]] = SECRET
             case _:
                 env[variable["name"]] = "secret"
     return [expand(argument) for argument in container["args"]], env

@@ -20,10 +20,12 @@ from pathlib import Path
 import grpc
 import psutil
 
+from baton.rpc.secret import presenting
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
 from baton.rpc.stubs.status_pb2 import GetStatusRequest
 from baton_client.v1.inference_pb2 import GenerateRequest
 from baton_client.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.support.membership import SECRET
 
 BATON = (sys.executable, "-m", "baton_cli")
 START_DEADLINE_S = 280  # the first start compiles kernels
@@ -54,9 +56,10 @@ def is_alive(process):
 
 
 def environment(extra=None):
-    """A scheduler takes a free HTTP port, and splits every request, unless a flag says otherwise."""
+    """A scheduler takes a free HTTP port, splits every request and has the tests' secret, unless told otherwise."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
-    return inherited | {"BATON_HTTP_PORT": "0", "BATON_PLACEMENT": "split"} | (extra or {})
+    defaults = {"BATON_HTTP_PORT": "0", "BATON_PLACEMENT": "split", "BATON_CLUSTER_SECRET": SECRET}
+    return inherited | defaults | (extra or {})
 
 
 def run_baton(*arguments, stdin="", env=None):
@@ -123,6 +126,7 @@ class Client:
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 200)]
         self.channel = grpc.insecure_channel(address, options)
         self.stub = InferenceServiceStub(self.channel)
+        self.fleet = FleetServiceStub(presenting(SECRET, self.channel))  # `stub` stays without it
 
     def generate(self, **fields):
         return self.submit(**fields).result()
@@ -135,7 +139,7 @@ class Client:
         return self.stub.GenerateStream(GenerateRequest(**fields), timeout=DEADLINE_S)
 
     def status(self):
-        return FleetServiceStub(self.channel).GetStatus(GetStatusRequest(), timeout=DEADLINE_S, wait_for_ready=True)
+        return self.fleet.GetStatus(GetStatusRequest(), timeout=DEADLINE_S, wait_for_ready=True)
 
     def wait_until_serving(self):
         wait_for(lambda: self.status().serving, lambda: f"not serving: {self.status()}", START_DEADLINE_S)

@@ -21,6 +21,7 @@ import torch
 from baton.rpc.endpoints import open_server
 from baton.transfer import open_transport
 from baton.transfer.interface import Source
+from tests.support.membership import MEMBER, SECRET
 
 BLOCKS = 64
 BLOCK_BYTES = 368_640  # SmolLM2-135M's; no divisor of a gRPC message
@@ -50,8 +51,8 @@ class LocalPool(contextlib.AbstractContextManager):
 
     async def _open(self, transport, port):
         boot_id = uuid.uuid4().hex
-        self._server, port = open_server("127.0.0.1", port, port_flag="port")
-        self.transport = open_transport(transport, self.pool, boot_id, self._server)
+        self._server, port = open_server("127.0.0.1", port, SECRET, port_flag="port")
+        self.transport = open_transport(transport, self.pool, boot_id, self._server, MEMBER)
         await self._server.start()
         self.source = Source(boot_id, f"127.0.0.1:{port}", self.transport.metadata)
 

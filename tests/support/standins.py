@@ -12,10 +12,12 @@ from itertools import chain
 import grpc
 
 from baton.rpc.protocol import PROTOCOL
+from baton.rpc.secret import presenting
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, record_pb2, status_pb2
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_client.v1 import inference_pb2, inference_pb2_grpc
 from baton_scheduler.server import serve
+from tests.support.membership import MEMBER, SECRET
 
 DEADLINE_S = 60
 STOP, LENGTH = record_pb2.FINISH_STOP, record_pb2.FINISH_LENGTH
@@ -51,7 +53,7 @@ class StandIn:
             }
             | hello
         )
-        self._channel = grpc.insecure_channel(address)
+        self._channel = presenting(SECRET, grpc.insecure_channel(address))
         self._outgoing = queue.SimpleQueue()
         self._outgoing.put(fleet_pb2.AttachRequest(hello=self.hello))
         self.call = fleet_pb2_grpc.FleetServiceStub(self._channel).Attach(iter(self._outgoing.get, None), timeout=240)
@@ -136,6 +138,8 @@ class Fleet:
         self.address = address
         self.channel = grpc.insecure_channel(address)
         self.api = inference_pb2_grpc.InferenceServiceStub(self.channel)
+        self._internal_channel = presenting(SECRET, grpc.insecure_channel(address))
+        self.internal = fleet_pb2_grpc.FleetServiceStub(self._internal_channel)
         self._workers = []
         self.key = None  # sent with every call that has no metadata of its own
 
@@ -146,9 +150,7 @@ class Fleet:
         return self._workers[-1]
 
     def status(self):
-        return fleet_pb2_grpc.FleetServiceStub(self.channel).GetStatus(
-            status_pb2.GetStatusRequest(), timeout=DEADLINE_S, metadata=bearer(self.key)
-        )
+        return self.internal.GetStatus(status_pb2.GetStatusRequest(), timeout=DEADLINE_S)
 
     def generate(self, *, metadata=None, timeout=DEADLINE_S, **fields):
         """A future of the whole reply."""
@@ -161,6 +163,7 @@ class Fleet:
         for worker in self._workers:
             worker.die()
         self.channel.close()
+        self._internal_channel.close()
 
 
 def bearer(key):
@@ -189,7 +192,7 @@ def running_scheduler(folder, *, load_format="safetensors", **settings):
         try:
             model = ModelSettings(str(folder), load_format=load_format)
             chosen = SchedulerSettings(**{"grpc_port": 0, "http_port": 0, "placement": "split"} | settings)
-            await serve(model, chosen, stop, listening, drain=drain, reload=reload)
+            await serve(model, chosen, MEMBER, stop, listening, drain=drain, reload=reload)
             ended.set_result(None)
         except Exception as error:
             (ended if started.done() else started).set_exception(error)

@@ -19,6 +19,7 @@ from baton.settings import WorkerSettings
 from baton.transfer import open_transport
 from baton_cli import worker as worker_module
 from tests.support.checkpoints import runner_for
+from tests.support.membership import MEMBER, SECRET
 from tests.support.toy_records import make_record
 
 DEADLINE_S = 15
@@ -169,7 +170,7 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
         self.folder, self.transport, self.members, self.refusal = folder, transport, {}, None
 
     async def __aenter__(self):
-        self._server, port = open_server("127.0.0.1", 0, port_flag="port")
+        self._server, port = open_server("127.0.0.1", 0, SECRET, port_flag="port")
         self.address = f"127.0.0.1:{port}"
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(self, self._server)
         await self._server.start()
@@ -195,7 +196,7 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
             kv_lease_ms=lease_ms,
             drain_timeout=drain_timeout,
         )
-        listener = await worker_module.listen(settings)
+        listener = await worker_module.listen(settings, MEMBER)
         hello = worker_module.introduce("decode", None, runner, weights, settings, listener.port)
         self.members[hello.boot_id] = member = Member(runner, hello)
 

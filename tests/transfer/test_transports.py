@@ -11,11 +11,13 @@ import pytest
 import torch
 
 from baton.errors import StartError
+from baton.rpc.secret import presenting
 from baton.rpc.stubs.transfer_pb2 import PoolMetadata, ReadBlocksRequest
 from baton.rpc.stubs.transfer_pb2_grpc import TransferServiceStub
 from baton.transfer.blocks import Run, merge
 from baton.transfer.interface import TransferError
 from baton.transfer.over_nixl import NixlTransport
+from tests.support.membership import SECRET
 from tests.support.pools import BLOCKS, LocalPool, RemotePool
 
 DEADLINE_S = 60
@@ -139,7 +141,7 @@ def test_reads_from_a_frozen_source_end_with_either_side_and_a_successor_is_read
 def test_grpc_messages_stay_small_however_large_a_block_is():
     with LocalPool("grpc", blocks=2, block_bytes=5_000_000) as pool, grpc.insecure_channel(pool.source.address) as line:
         request = ReadBlocksRequest(boot_id=pool.source.boot_id, blocks=[1, 0])
-        pieces = [response.data for response in TransferServiceStub(line).ReadBlocks(request)]
+        pieces = [response.data for response in TransferServiceStub(presenting(SECRET, line)).ReadBlocks(request)]
     assert max(map(len, pieces)) <= 2**20
     assert b"".join(pieces) == pool.pool[[1, 0]].numpy().tobytes()
 

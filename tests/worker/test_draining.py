@@ -14,6 +14,7 @@ from baton.rpc.health import LIVENESS, READINESS
 from baton.settings import EngineSettings, ModelSettings, WorkerSettings
 from baton_cli import worker as worker_module
 from tests.support.cluster import free_port
+from tests.support.membership import MEMBER
 from tests.support.worker_rig import DEADLINE_S, Rig, on_loop, record_of, until
 
 
@@ -43,7 +44,7 @@ async def test_a_worker_that_downloads_is_alive_but_not_ready_and_has_nothing_to
     downloaded, drain, port = threading.Event(), asyncio.Event(), free_port()
     monkeypatch.setattr(worker_module, "fetch", lambda *_, **__: downloaded.wait())
     settings = ModelSettings(), EngineSettings(), WorkerSettings(worker_port=port)
-    task = asyncio.create_task(worker_module.serve("decode", *settings, asyncio.Event(), print, drain))
+    task = asyncio.create_task(worker_module.serve("decode", *settings, MEMBER, asyncio.Event(), print, drain))
     assert await serving(f"127.0.0.1:{port}") == {LIVENESS}
     drain.set()
     await asyncio.wait_for(task, DEADLINE_S)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.prefill_pb2 import LendPatternRequest
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
 from baton.transfer import link_speed, probe
 from baton_decode import link_check
+from tests.support.membership import MEMBER
 from tests.support.worker_rig import Rig, on_loop, record_of, until
 
 
@@ -161,7 +161,7 @@ async def test_a_source_gets_its_blocks_back_from_a_reader_that_dies(folder):
 async def test_a_source_gets_its_blocks_back_from_a_reader_that_is_frozen(folder):
     async with Rig(folder, "grpc") as rig:
         source = await rig.worker(lease_ms=200)
-        async with open_channel(source.hello.address) as channel:
+        async with MEMBER.dial(source.hello.address) as channel:
             call = PrefillServiceStub(channel).LendPattern(LendPatternRequest(most_blocks=2**31))
             assert 0 < len((await call.read()).blocks) <= (source.hello.kv_blocks_total + 1) / 8
             await until(lambda: any(report.load.kv_blocks_held for report in source.reports) and not source.held)

@@ -15,7 +15,14 @@ import sys
 import threading
 from typing import Any
 
-from baton.settings import EngineSettings, LogSettings, ModelSettings, SchedulerSettings, WorkerSettings
+from baton.settings import (
+    ClusterSettings,
+    EngineSettings,
+    LogSettings,
+    ModelSettings,
+    SchedulerSettings,
+    WorkerSettings,
+)
 from baton_cli.service import Observer, run_scheduler, run_worker
 
 PR_SET_PDEATHSIG = 1
@@ -58,7 +65,7 @@ def main() -> None:
     if role == "scheduler":
         job = link.received.get()
         model, logs = ModelSettings(**job["model"]), LogSettings(**job["logs"])
-        run_scheduler(model, SchedulerSettings(**job["scheduler"]), logs, link, job["status_key"])
+        run_scheduler(model, SchedulerSettings(**job["scheduler"]), ClusterSettings(**job["cluster"]), logs, link)
 
     # A worker needs torch anyway, and only torch knows which GPUs its build can use. The supervisor is spared both.
     import torch
@@ -68,7 +75,15 @@ def main() -> None:
     job = link.received.get()
     model, logs = ModelSettings(**job["model"]), LogSettings(**job["logs"])
     engine, worker = EngineSettings(**job["engine"]), WorkerSettings(**job["worker"])
-    run_worker("prefill" if role == "prefill" else "decode", model, engine, worker, logs, link)
+    run_worker(
+        "prefill" if role == "prefill" else "decode",
+        model,
+        engine,
+        worker,
+        ClusterSettings(**job["cluster"]),
+        logs,
+        link,
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, SchedulerSettings
+from baton.settings import ClusterSettings, EngineSettings, FleetSettings, LogSettings, ModelSettings, SchedulerSettings
 from baton_cli.calls import connect, explaining_failure
 from baton_cli.conversation import describe_route
 from baton_cli.supervisor import Deployment, Supervisor, supervise
@@ -30,6 +30,7 @@ DEPLOYMENT = Deployment(
     EngineSettings(kv_cache_tokens=8192),
     "nixl",
     LogSettings("warning"),
+    ClusterSettings(),
 )
 
 

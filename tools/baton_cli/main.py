@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from baton.settings import (
+    ClusterSettings,
     EngineSettings,
     FleetSettings,
     LogSettings,
@@ -46,39 +47,44 @@ def up(
     scheduler: SchedulerSettings,
     engine: EngineSettings,
     kv_transport: Transport,
+    cluster: ClusterSettings,
     logs: LogSettings,
 ) -> None:
     """Run a scheduler and its workers on this machine, until stopped."""
     from baton_cli.supervisor import Deployment, Supervisor, supervise
 
-    supervise(Deployment(model, fleet, scheduler, engine, kv_transport, logs), Supervisor.watch)
+    supervise(Deployment(model, fleet, scheduler, engine, kv_transport, logs, cluster), Supervisor.watch)
 
 
 @app.command()
 @with_flags
-def scheduler(model: ModelSettings, settings: SchedulerSettings, logs: LogSettings) -> None:
+def scheduler(model: ModelSettings, settings: SchedulerSettings, cluster: ClusterSettings, logs: LogSettings) -> None:
     """Run the scheduler alone. Clients and workers dial it."""
     from baton_cli.service import Observer, run_scheduler
 
-    run_scheduler(model, settings, logs, Observer())
+    run_scheduler(model, settings, cluster, logs, Observer())
 
 
 @app.command()
 @with_flags
-def prefill(model: ModelSettings, settings: WorkerSettings, engine: EngineSettings, logs: LogSettings) -> None:
+def prefill(
+    model: ModelSettings, settings: WorkerSettings, engine: EngineSettings, cluster: ClusterSettings, logs: LogSettings
+) -> None:
     """Run one worker that computes prompts."""
     from baton_cli.service import Observer, run_worker
 
-    run_worker("prefill", model, engine, settings, logs, Observer())
+    run_worker("prefill", model, engine, settings, cluster, logs, Observer())
 
 
 @app.command()
 @with_flags
-def decode(model: ModelSettings, settings: WorkerSettings, engine: EngineSettings, logs: LogSettings) -> None:
+def decode(
+    model: ModelSettings, settings: WorkerSettings, engine: EngineSettings, cluster: ClusterSettings, logs: LogSettings
+) -> None:
     """Run one worker that generates tokens."""
     from baton_cli.service import Observer, run_worker
 
-    run_worker("decode", model, engine, settings, logs, Observer())
+    run_worker("decode", model, engine, settings, cluster, logs, Observer())
 
 
 @app.command()
@@ -113,14 +119,15 @@ def chat(
 @with_flags
 def status(
     scheduler_address: Address,
+    cluster: ClusterSettings,
     api_key: str | None = API_KEY,
     as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not a table."),
     watch: bool = typer.Option(False, "--watch", envvar="BATON_WATCH", help="Keep the view up to date, until Ctrl-C."),
 ) -> None:
     """Show the queue, the workers and the links between them."""
-    from baton_cli.status import show_status
+    from baton_cli.status import Asker, show_status
 
-    show_status(scheduler_address, api_key, as_json=as_json, watch=watch)
+    show_status(Asker(scheduler_address, api_key, cluster), as_json=as_json, watch=watch)
 
 
 @app.command()

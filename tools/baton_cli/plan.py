@@ -19,7 +19,7 @@ from baton_bench.plan.text import advice_text, progress_line
 from baton_bench.work.load import load_workload
 from baton_bench.work.request import WorkError
 from baton_bench.work.settings import WorkSettings
-from baton_cli.status import get_status
+from baton_cli.status import Asker
 from baton_cli.terminal import CommandError, printable
 
 TARGETS_MISSED = 3  # the exit status; 1 and 2 are errors
@@ -58,7 +58,7 @@ def _basis(
     spec = read_spec(fetch(model, weights=False).folder)
     if hardware.fit_from is None:
         return derived_basis(spec, model.max_model_len, hardware, setup)
-    status = asyncio.run(get_status(hardware.fit_from, api_key=api_key))
+    status = asyncio.run(Asker(hardware.fit_from, api_key).status())
     return fitted_basis(spec, model.max_model_len, hardware, setup, serving(status, served_name or model.model))
 
 

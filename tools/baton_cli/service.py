@@ -8,16 +8,27 @@ import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Literal, NoReturn
 
 import structlog
 import uvloop
 
 from baton.errors import StartError
-from baton.settings import EngineSettings, LogSettings, ModelSettings, SchedulerSettings, WorkerSettings
+from baton.rpc.membership import Membership
+from baton.rpc.secret import make_missing_secret_file
+from baton.settings import (
+    ClusterSettings,
+    EngineSettings,
+    LogSettings,
+    ModelSettings,
+    SchedulerSettings,
+    WorkerSettings,
+)
 from baton.telemetry.logs import configure_logs
 from baton.telemetry.traces import tracing
+from baton_cli.pass_file import Pass, leave_pass, local_address
 from baton_cli.terminal import print_error
 
 log = structlog.get_logger()
@@ -44,22 +55,30 @@ class Observer:
 def run_scheduler(
     model: ModelSettings,
     settings: SchedulerSettings,
+    cluster: ClusterSettings,
     logs: LogSettings,
     observer: Observer,
-    status_key: str | None = None,
 ) -> NoReturn:
     from baton_scheduler.model import forgo_torch
     from baton_scheduler.server import serve
 
-    def listening(address: str, url: str) -> None:
-        _shorten_collections()
-        observer.listening(address, url)
-
     async def schedule(stop: asyncio.Event, drain: asyncio.Event) -> None:
-        reload = asyncio.Event()
+        membership, reload = _membership(cluster), asyncio.Event()
+
+        def listening(address: str, url: str) -> None:
+            _shorten_collections()
+            try:
+                leave_pass(
+                    address, Pass(local_address(address), replace(cluster, cluster_secret=membership.secret)), stack
+                )
+            except OSError as error:
+                log.warning("`baton drain` will need to be given the cluster's secret", reason=str(error))
+            observer.listening(address, url)
+
         if settings.config:  # with nothing to reload, a hang-up ends it as it does any program
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)
-        await serve(model, settings, stop, listening, drain=drain, reload=reload, status_key=status_key)
+        with ExitStack() as stack:
+            await serve(model, settings, membership, stop, listening, drain=drain, reload=reload)
 
     forgo_torch()
     _allow_many_connections()
@@ -71,6 +90,7 @@ def run_worker(
     model: ModelSettings,
     engine: EngineSettings,
     settings: WorkerSettings,
+    cluster: ClusterSettings,
     logs: LogSettings,
     observer: Observer,
 ) -> NoReturn:
@@ -78,13 +98,19 @@ def run_worker(
     from baton_cli.worker import serve
 
     async def work(stop: asyncio.Event, drain: asyncio.Event) -> None:
+        membership = _membership(cluster)
         with claimed_gpu(role, engine, settings) as placed:
-            await serve(role, model, placed, settings, stop, observer.progress, drain=drain)
+            await serve(role, model, placed, settings, membership, stop, observer.progress, drain=drain)
 
     if _is_loopback(settings.host):
         # UCX listens on every interface unless told otherwise, and whoever reaches it can read the KV pool.
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
     _run(role, logs, observer, settings.drain_timeout, work)
+
+
+def _membership(cluster: ClusterSettings) -> Membership:
+    make_missing_secret_file(cluster)
+    return Membership.of(cluster)
 
 
 def _shorten_collections() -> None:

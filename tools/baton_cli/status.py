@@ -5,13 +5,17 @@ import json
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import grpc
 
 from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
 from baton.rpc.stubs.status_pb2 import GetStatusRequest, GetStatusResponse
+from baton.rpc.stubs.status_service_pb2_grpc import StatusServiceStub
+from baton.settings import ClusterSettings
 from baton_cli.calls import checked_key, no_answer
+from baton_cli.internal_calls import Insider, can_be_insider
 from baton_cli.terminal import CommandError, print_error
 from baton_scheduler.status_json import plain
 
@@ -21,32 +25,53 @@ WATCH_EVERY_S = 1
 RATE_WINDOW = 5  # intervals
 
 
-async def get_status(address: str, timeout_s: float = TIMEOUT_S, *, api_key: str | None = None) -> GetStatusResponse:
-    metadata = (("authorization", f"Bearer {key}"),) if (key := checked_key(api_key)) else ()
-    async with open_channel(address) as channel:
+@dataclass(frozen=True)
+class Asker:
+    """Asks with the API key if there is one, and else as a member of the cluster if it can."""
+
+    address: str
+    api_key: str | None = field(default=None, repr=False)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+
+    async def status(self, timeout_s: float = TIMEOUT_S) -> GetStatusResponse:
+        key = checked_key(self.api_key)
+        if not key and can_be_insider(self.address, self.cluster):
+            return await status_as_insider(Insider.at(self.address, self.cluster), timeout_s)
+        metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        async with open_channel(self.address) as channel:
+            try:
+                return await StatusServiceStub(channel).GetStatus(
+                    GetStatusRequest(), timeout=timeout_s, metadata=metadata
+                )
+            except grpc.aio.AioRpcError as error:
+                raise no_answer(self.address, error.code()) from error
+
+
+async def status_as_insider(insider: Insider, timeout_s: float = TIMEOUT_S) -> GetStatusResponse:
+    async with insider.dial() as channel:
         try:
-            return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=timeout_s, metadata=metadata)
+            return await FleetServiceStub(channel).GetStatus(GetStatusRequest(), timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
-            raise no_answer(address, error.code()) from error
+            raise insider.explain(error) from error
 
 
-def show_status(address: str, api_key: str | None = None, *, as_json: bool, watch: bool) -> None:
+def show_status(asker: Asker, *, as_json: bool, watch: bool) -> None:
     if watch:
         with suppress(KeyboardInterrupt, BrokenPipeError):  # the ways in which watching ends
-            asyncio.run(_watch_json(address, api_key) if as_json else _watch(address, api_key))
+            asyncio.run(_watch_json(asker) if as_json else _watch(asker))
     elif as_json:
-        print(json.dumps(plain(asyncio.run(get_status(address, api_key=api_key))), indent=2))
+        print(json.dumps(plain(asyncio.run(asker.status())), indent=2))
     else:
         from baton_cli.status_view import console, view
 
-        console().print(view(asyncio.run(get_status(address, api_key=api_key))))
+        console().print(view(asyncio.run(asker.status())))
 
 
-async def _poll(address: str, api_key: str | None) -> AsyncIterator[GetStatusResponse | CommandError]:
+async def _poll(asker: Asker) -> AsyncIterator[GetStatusResponse | CommandError]:
     """Each call dials anew, so a scheduler that has restarted is found at once."""
     while True:
         try:
-            yield await get_status(address, WATCH_TIMEOUT_S, api_key=api_key)
+            yield await asker.status(WATCH_TIMEOUT_S)
         except CommandError as error:
             cause = error.__cause__
             if not isinstance(cause, grpc.aio.AioRpcError) or cause.code() is grpc.StatusCode.UNAUTHENTICATED:
@@ -55,23 +80,23 @@ async def _poll(address: str, api_key: str | None) -> AsyncIterator[GetStatusRes
         await asyncio.sleep(WATCH_EVERY_S)
 
 
-async def _watch_json(address: str, api_key: str | None) -> None:
-    async for status in _poll(address, api_key):
+async def _watch_json(asker: Asker) -> None:
+    async for status in _poll(asker):
         if isinstance(status, CommandError):
             print_error(str(status))
         else:
             print(json.dumps(plain(status)), flush=True)
 
 
-async def _watch(address: str, api_key: str | None) -> None:
+async def _watch(asker: Asker) -> None:
     from baton_cli.status_view import absence, screen, view
 
     recent: deque[GetStatusResponse] = deque(maxlen=RATE_WINDOW)
     with screen() as show:
-        async for status in _poll(address, api_key):
+        async for status in _poll(asker):
             if isinstance(status, CommandError):
                 recent.clear()
-                show(absence(address))
+                show(absence(asker.address))
                 continue
             if recent and status.uptime_s <= recent[-1].uptime_s:
                 recent.clear()  # it has restarted, and counts from zero

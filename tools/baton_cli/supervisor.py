@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -16,17 +15,28 @@ from typing import Any, Literal, TypeVar
 
 from baton.errors import StartError
 from baton.models.source import fetch
-from baton.settings import EngineSettings, FleetSettings, LogSettings, ModelSettings, SchedulerSettings, WorkerSettings
+from baton.rpc.membership import Membership
+from baton.rpc.secret import make_missing_secret_file, new_secret, read_secret
+from baton.settings import (
+    ClusterSettings,
+    EngineSettings,
+    FleetSettings,
+    LogSettings,
+    ModelSettings,
+    SchedulerSettings,
+    WorkerSettings,
+)
 from baton.telemetry.logs import configure_logs
+from baton_cli.internal_calls import Insider
+from baton_cli.pass_file import local_address
 from baton_cli.shares import share_out, usable_cores
-from baton_cli.status import get_status
+from baton_cli.status import status_as_insider
 from baton_cli.terminal import CommandError, printable
 
 T = TypeVar("T")
 
 STOP_TIMEOUT_S = 10
 POLL_S = 0.1
-WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Deployment:
     engine: EngineSettings
     kv_transport: Literal["nixl", "grpc"]
     logs: LogSettings
+    cluster: ClusterSettings
 
 
 class Child:
@@ -92,7 +103,6 @@ class Supervisor:
         self._deployment, self._began = deployment, began
         self._children: list[Child] = []
         self._endings: list[asyncio.Task[str]] = []
-        self._status_key = secrets.token_urlsafe(32)
         self.address = ""  # at which this machine reaches the scheduler, once everything is ready
 
     @property
@@ -161,17 +171,17 @@ class Supervisor:
 
     async def _bring_up(self, scheduler: Child, workers: list[Child]) -> None:
         plan = self._deployment
-        scheduler.send(model=plan.model, scheduler=plan.scheduler, logs=plan.logs, status_key=self._status_key)
+        scheduler.send(model=plan.model, scheduler=plan.scheduler, logs=plan.logs, cluster=plan.cluster)
         # Even a fixed port is waited for: if it is taken, the workers would join someone else's scheduler.
         listening, url = await scheduler.addresses
-        host, _, port = listening.rpartition(":")
-        address = f"{WILDCARD_TO_LOOPBACK.get(host, host)}:{port}"
+        address = local_address(listening)
         shares = share_out(plan.engine, workers=len(workers), gpus=await workers[0].gpus, cores=usable_cores())
         for worker, engine in zip(workers, shares, strict=True):
             settings = WorkerSettings(worker_id=worker.name, scheduler_address=address, kv_transport=plan.kv_transport)
-            worker.send(model=plan.model, engine=engine, worker=settings, logs=plan.logs)
+            worker.send(model=plan.model, engine=engine, worker=settings, cluster=plan.cluster, logs=plan.logs)
             self._say(f"{worker.name}: on {engine.device}")
-        while not await _all_ready(address, workers, self._status_key):  # noqa: ASYNC110  # no event is sent
+        insider = Insider(address, Membership.of(plan.cluster))
+        while not await _all_ready(insider, workers):  # noqa: ASYNC110  # no event is sent
             await asyncio.sleep(POLL_S)
         self.address = address
         self._say(f"ready: Baton is listening on {listening} (gRPC) and {url} (HTTP)")
@@ -184,6 +194,7 @@ def supervise(deployment: Deployment, work: Callable[[Supervisor], Coroutine[Any
     """Starts the deployment, and stops it when `work` returns, a child ends or a signal comes."""
     began = time.monotonic()
     _check_counts(deployment)
+    deployment = replace(deployment, cluster=_with_secret(deployment.cluster))
     configure_logs("up", deployment.logs.log_level)
     _say(f"fetching {deployment.model.model}", began)
     # Every child gets the commit, so that they agree even if the branch moves meanwhile.
@@ -217,14 +228,21 @@ async def _run(supervisor: Supervisor, work: Callable[[Supervisor], Coroutine[An
         supervisor.stop()
 
 
-async def _all_ready(address: str, workers: list[Child], key: str) -> bool:
+async def _all_ready(insider: Insider, workers: list[Child]) -> bool:
     try:
-        status = await get_status(address, api_key=key)
+        status = await status_as_insider(insider)
     except CommandError:
         return False
     # A link that fails its check is logged, and does not hold up the start: requests are served without it.
     joined = {worker.id for worker in status.workers} >= {worker.name for worker in workers}
     return status.serving and joined and not status.link_counts["unchecked"]
+
+
+def _with_secret(cluster: ClusterSettings) -> ClusterSettings:
+    """Children get it through their sockets, so it is in no argument."""
+    make_missing_secret_file(cluster)
+    is_given = cluster.cluster_secret is not None or cluster.cluster_secret_file
+    return replace(cluster, cluster_secret=read_secret(cluster) if is_given else new_secret())
 
 
 def _check_counts(deployment: Deployment) -> None:

@@ -23,6 +23,7 @@ from baton.models.source import fetch
 from baton.rpc.endpoints import join_address, open_server
 from baton.rpc.health import Health
 from baton.rpc.late_services import LateServices
+from baton.rpc.membership import Membership
 from baton.rpc.protocol import PROTOCOL
 from baton.rpc.stubs import fleet_pb2
 from baton.rpc.stubs.prefill_pb2_grpc import add_PrefillServiceServicer_to_server
@@ -49,6 +50,7 @@ class Listener(NamedTuple):
     port: int
     health: Health
     services: LateServices
+    membership: Membership
 
 
 class _Drained(Exception):
@@ -60,6 +62,7 @@ async def serve(
     model: ModelSettings,
     engine: EngineSettings,
     settings: WorkerSettings,
+    membership: Membership,
     stop: asyncio.Event,
     progress: Callable[[str], None],
     drain: asyncio.Event | None = None,
@@ -77,7 +80,7 @@ async def serve(
         return load_runner(checkpoint, model, engine, progress), checkpoint.identity
 
     async def load_and_work() -> None:
-        listener = await listen(settings)  # before the load, so that a taken port ends the start at once
+        listener = await listen(settings, membership)  # before the load, so that a taken port ends the start at once
         if not (loaded := await unless_stopped(on_thread("load", load), drain)):
             return
         runner, weights = loaded
@@ -92,9 +95,9 @@ async def serve(
     await unless_stopped(load_and_work(), stop)
 
 
-async def listen(settings: WorkerSettings) -> Listener:
-    server, port = open_server(settings.host, settings.worker_port, port_flag="--worker-port")
-    listener = Listener(server, port, Health(server), LateServices(server))
+async def listen(settings: WorkerSettings, membership: Membership) -> Listener:
+    server, port = open_server(settings.host, settings.worker_port, membership.secret, port_flag="--worker-port")
+    listener = Listener(server, port, Health(server), LateServices(server), membership)
     await listener.health.publish(ready=False)
     await server.start()
     return listener
@@ -157,7 +160,9 @@ async def work(
     hello.MergeFrom(fleet_pb2.Hello(hardware=gauge.hardware, versions=gauge.versions))
     grammars = Grammars(wake=lambda: engine.wake())
     engine: EngineLoop = EngineLoop(runner, publish, grammars)
-    transport = open_transport(settings.kv_transport, runner.pool, hello.boot_id, listener.services)
+    transport = open_transport(
+        settings.kv_transport, runner.pool, hello.boot_id, listener.services, listener.membership
+    )
     with closing(transport), closing(grammars):
         stepping = on_thread("engine", engine.run)
         try:
@@ -166,6 +171,7 @@ async def work(
                     worker_id=hello.worker_id,
                     boot_id=hello.boot_id,
                     fingerprint=hello.fingerprint,
+                    membership=listener.membership,
                     block_count=runner.block_count,
                     block_bytes=hello.block_bytes,
                     lease_term_s=settings.kv_lease_ms / 1000,
@@ -181,7 +187,9 @@ async def work(
                 tasks.create_task(vitals.keep_reporting())
                 tasks.create_task(drain_when_asked(services, worker.outbox))
                 tasks.create_task(services.relay(news))
-                tasks.create_task(stay_attached(settings.scheduler_address, hello, worker.outbox, services))
+                tasks.create_task(
+                    stay_attached(settings.scheduler_address, worker.membership, hello, worker.outbox, services)
+                )
                 await asyncio.shield(stepping)
         except ExceptionGroup as failures:
             if not isinstance(first := failures.exceptions[0], _Drained):

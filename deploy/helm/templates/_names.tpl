@@ -8,6 +8,10 @@
 {{- ternary "paired" "scheduler" (eq .Values.layout "paired") -}}
 {{- end }}
 
+{{- define "baton.clusterSecret" -}}
+{{- .Values.clusterSecret | default (printf "%s-cluster" (include "baton.name" .)) -}}
+{{- end }}
+
 {{- define "baton.releaseSelector" -}}
 app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -100,6 +100,9 @@ env:
   {{- if and .hasScheduler .Values.apiKeySecret }}
   - { name: BATON_API_KEY, valueFrom: { secretKeyRef: { name: {{ quote .Values.apiKeySecret }}, key: keys } } }
   {{- end }}
+  {{- if eq .Values.layout "separate" }}
+  - { name: BATON_CLUSTER_SECRET, valueFrom: { secretKeyRef: { name: {{ include "baton.clusterSecret" . | quote }}, key: secret } } }
+  {{- end }}
   {{- with .Values.otlpEndpoint }}
   - { name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }} }
   - { name: OTEL_RESOURCE_ATTRIBUTES, value: "k8s.namespace.name={{ $.Release.Namespace }},k8s.pod.name=$(POD_NAME)" }

@@ -3,7 +3,7 @@
 {{- $setBy := dict
   "model" "model.name" "revision" "model.revision" "drain-timeout" "drainSeconds" "device" "gpu.enabled"
   "prefill" "paired.prefill" "decode" "paired.decode" "grpc-port" "service.grpcPort" "http-port" "service.httpPort"
-  "api-key" "apiKeySecret" "config" "configSecret"
+  "api-key" "apiKeySecret" "config" "configSecret" "cluster-secret" "clusterSecret" "cluster-secret-file" "clusterSecret"
   "host" "" "worker-port" "" "worker-id" "" "scheduler-address" "" }}
 {{- range $group, $flags := .Values.flags }}
 {{- range $name, $_ := $flags }}

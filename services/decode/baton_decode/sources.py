@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import grpc
 import structlog
 
-from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.fleet_pb2 import Peer
 from baton.rpc.stubs.prefill_pb2 import WatchRequest
 from baton.rpc.stubs.prefill_pb2_grpc import PrefillServiceStub
@@ -36,7 +35,7 @@ class Sources:
 
     async def reach(self, peer: Peer) -> tuple[grpc.aio.Channel, Source]:
         if peer.boot_id not in self._watched:
-            self._watched[peer.boot_id] = _Watched(open_channel(peer.address))
+            self._watched[peer.boot_id] = _Watched(self._worker.membership.dial(peer.address))
             self._worker.tasks.create_task(self._watch(peer, self._watched[peer.boot_id]))
         watched = self._watched[peer.boot_id]
         await watched.answered.wait()

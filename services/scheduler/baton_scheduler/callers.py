@@ -24,12 +24,11 @@ class Caller:
 class Callers:
     """Keys are looked up by a hash under a secret. How long that takes says nothing about any key."""
 
-    def __init__(self, status_key: str | None) -> None:
+    def __init__(self) -> None:
         self.by_name: dict[str, Caller] = {}
         self.refused = Count()
         self._secret = secrets.token_bytes(32)
         self._by_key: dict[bytes, Caller] = {}
-        self._status_key = self._digest(status_key) if status_key else None
 
     @property
     def need_keys(self) -> bool:
@@ -51,11 +50,6 @@ class Callers:
         if key:
             raise Unauthenticated("the API key is not one that this server knows")
         raise Unauthenticated("this server needs an API key; send it as `authorization: Bearer KEY`")
-
-    def check_for_status(self, authorization: str | None) -> None:
-        """`baton up` has a key that shows the status and nothing else."""
-        if self._digest(_bearer(authorization)) != self._status_key:
-            self.identify(authorization)
 
     def _updated(self, name: str, entry: TenantEntry) -> Caller:
         terms = entry.terms

@@ -10,9 +10,7 @@ import structlog
 from baton.rpc.protocol import PROTOCOL
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, status_pb2
 from baton_scheduler.catalog import NoPool, Pool
-from baton_scheduler.errors import Unauthenticated
-from baton_scheduler.grpc_access import Context, headers_of
-from baton_scheduler.grpc_errors import abort
+from baton_scheduler.grpc_access import Context
 from baton_scheduler.office import Office
 from baton_scheduler.policy.workers import Link, Worker, mismatch
 from baton_scheduler.vitals import Vitals
@@ -105,10 +103,6 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         return fleet_pb2.GetVocabularyResponse(tokens=model.vocabulary, end_token_ids=sorted(model.end_token_ids))
 
     async def GetStatus(self, request: status_pb2.GetStatusRequest, context: Context) -> status_pb2.GetStatusResponse:
-        try:
-            self._office.callers.check_for_status(headers_of(context).get("authorization"))
-        except Unauthenticated as error:
-            await abort(context, error, {})
         return self._office.observatory.status()
 
     async def _read_reports(self, pool: Pool, worker: Worker, requests: AsyncIterator[fleet_pb2.AttachRequest]) -> None:

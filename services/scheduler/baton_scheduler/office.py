@@ -24,10 +24,9 @@ class Office:
         config: Config,
         text_threads: Executor,
         trace: TraceFile | None,
-        status_key: str | None,
     ) -> None:
         self.settings = settings
-        self.callers = Callers(status_key)
+        self.callers = Callers()
         self.catalog = Catalog(self._make_coordinator)
         self.intake = Intake(self.catalog, text_threads)
         self.observatory = Observatory(next(iter(config.models)), settings, self.catalog, self.callers, source, trace)

@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from baton.background import on_thread, unless_stopped
 from baton.rpc.endpoints import join_address, open_server
-from baton.rpc.stubs import fleet_pb2_grpc
+from baton.rpc.membership import Membership
+from baton.rpc.stubs import fleet_pb2_grpc, status_service_pb2_grpc
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_scheduler.config.reloading import Config, ConfigSource
 from baton_scheduler.fleet_service import FleetService
@@ -27,11 +28,13 @@ from baton_scheduler.limits import MAX_REQUEST_BYTES
 from baton_scheduler.observatory import Observatory
 from baton_scheduler.office import Office
 from baton_scheduler.recording.file import TraceFile
+from baton_scheduler.status_service import STATUS_SERVICE, StatusService
 
 log = structlog.get_logger()
 
 TEXT_THREADS = 4  # more than one, so that a short prompt is not tokenised after a long one
 STOP_GRACE_S = 1  # for the last errors to reach their clients
+KEYED_SERVICES = (SERVICE, STATUS_SERVICE, reflection.SERVICE_NAME)  # for an API key; all others need the secret
 
 Publish = Callable[[], Awaitable[None]]
 
@@ -39,22 +42,26 @@ Publish = Callable[[], Awaitable[None]]
 async def serve(
     model: ModelSettings,
     settings: SchedulerSettings,
+    membership: Membership,
     stop: asyncio.Event,
     listening: Callable[[str, str], None],
     *,
     drain: asyncio.Event,
     reload: asyncio.Event | None = None,
-    status_key: str | None = None,
 ) -> None:
     """Serves until `stop` is set, or until `drain` is set and the open requests have ended. Raises StartError.
 
     `listening` is called with the gRPC address and the HTTP URL. Setting `reload` has --config read at once.
-    `status_key` opens the status over gRPC, and nothing else.
     """
     async with AsyncExitStack() as stack:
         # The ports and the recording come first, so that what is wrong with one is reported before any download.
         server, port = open_server(
-            settings.host, settings.grpc_port, port_flag="--grpc-port", max_receive_bytes=MAX_REQUEST_BYTES
+            settings.host,
+            settings.grpc_port,
+            membership.secret,
+            port_flag="--grpc-port",
+            public_services=KEYED_SERVICES,
+            max_receive_bytes=MAX_REQUEST_BYTES,
         )
         # Closed last, as the requests that the server's stop ends are recorded too.
         recording = await stack.enter_async_context(AsyncExitStack())
@@ -69,13 +76,14 @@ async def serve(
         text_threads, body_thread = ThreadPoolExecutor(TEXT_THREADS, "text"), ThreadPoolExecutor(1, "body")
         for threads in (text_threads, body_thread):
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        office = Office(settings, source, config, text_threads, trace, status_key)
+        office = Office(settings, source, config, text_threads, trace)
         if recorder := office.journals.recorder:
             recording.push_async_callback(recorder.close)
         publish_health = await _mount_health(server, office.observatory)
         fleet = FleetService(office, publish_health)
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, server)
         InferenceService(office).mount(server)
+        status_service_pb2_grpc.add_StatusServiceServicer_to_server(StatusService(office), server)
         reflected = Reflection(office.callers, [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflected, server)
         await server.start()

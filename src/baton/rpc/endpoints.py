@@ -5,12 +5,13 @@ grpcio ignores an option whose name it does not know: test a new one by its effe
 
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import grpc
 
 from baton.errors import StartError
+from baton.rpc.secret import RequireSecret
 
 MAX_MESSAGE_BYTES = 512 * 2**20
 
@@ -51,13 +52,23 @@ def open_channel(address: str) -> grpc.aio.Channel:
 
 
 def open_server(
-    host: str, port: int, *, port_flag: str, max_receive_bytes: int = MAX_MESSAGE_BYTES
+    host: str,
+    port: int,
+    secret: str,
+    *,
+    port_flag: str,
+    public_services: Collection[str] = (),
+    max_receive_bytes: int = MAX_MESSAGE_BYTES,
 ) -> tuple[grpc.aio.Server, int]:
-    """A server that holds its port but is not started, and that port. `port_flag` is named if the port is taken."""
+    """A server that holds its port but is not started, and that port. `port_flag` is named if the port is taken.
+
+    All calls need `secret`, but those to the health service and to `public_services`.
+    """
     address = join_address(host, port)
     with explaining_bind(host, port, port_flag):
         _try_binding(host, port)
     server = grpc.aio.server(
+        interceptors=[RequireSecret(secret, public_services)],
         options=(
             *_KEEPALIVE,
             ("grpc.max_receive_message_length", max_receive_bytes),
@@ -68,7 +79,7 @@ def open_server(
             # By default calls are cancelled at random once a burst of 1,000 waits for the event loop.
             ("grpc.server.max_pending_requests", 65_536),
             ("grpc.server.max_pending_requests_hard_limit", 65_536),
-        )
+        ),
     )
     try:
         return server, server.add_insecure_port(address)

@@ -10,8 +10,8 @@ import grpc
 import torch
 from torch import Tensor
 
-from baton.rpc.endpoints import open_channel
 from baton.rpc.late_services import LateServices
+from baton.rpc.membership import Membership
 from baton.rpc.stubs.transfer_pb2 import ReadBlocksRequest, ReadBlocksResponse
 from baton.rpc.stubs.transfer_pb2_grpc import TransferServiceServicer, TransferServiceStub
 from baton.rpc.stubs.transfer_pb2_grpc import add_TransferServiceServicer_to_server as mount
@@ -58,11 +58,13 @@ class GrpcTransport(TransferServiceServicer):
 
     name = "grpc"
 
-    def __init__(self, pool: Tensor, boot_id: str, server: grpc.aio.Server | LateServices) -> None:
+    def __init__(
+        self, pool: Tensor, boot_id: str, server: grpc.aio.Server | LateServices, membership: Membership
+    ) -> None:
         self._pool = describe(self.name, pool)
         self.metadata = self._pool.SerializeToString()
         self._bytes = PoolBytes(pool)
-        self._boot_id = boot_id
+        self._boot_id, self._membership = boot_id, membership
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, grpc.aio.Channel] = {}  # by boot id
         self._tasks: set[asyncio.Task[None]] = set()
@@ -129,7 +131,7 @@ class GrpcTransport(TransferServiceServicer):
         if self._closed:
             raise TransferError("the transport is closed")
         if source.boot_id not in self._channels:
-            self._channels[source.boot_id] = open_channel(source.address)
+            self._channels[source.boot_id] = self._membership.dial(source.address)
         stub = TransferServiceStub(self._channels[source.boot_id])
         call = stub.ReadBlocks(ReadBlocksRequest(boot_id=source.boot_id, blocks=remote))
         received, total = 0, len(local) * self._pool.block_bytes

@@ -8,7 +8,7 @@ import structlog
 
 from baton.core.events import Failed, News, Returned
 from baton.errors import StartError
-from baton.rpc.endpoints import open_channel
+from baton.rpc.membership import Membership
 from baton.rpc.records import attempt_to_proto, fill_token
 from baton.rpc.stubs import fleet_pb2
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
@@ -98,9 +98,11 @@ class Follower(Protocol):
         """The scheduler places this worker's work elsewhere, so all of it must be dropped."""
 
 
-async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, follower: Follower) -> None:
+async def stay_attached(
+    address: str, membership: Membership, hello: fleet_pb2.Hello, outbox: Outbox, follower: Follower
+) -> None:
     """Dials again and again, unless it is draining, and waits for a scheduler to come up. A refusal is a StartError."""
-    async with open_channel(address) as channel:
+    async with membership.dial(address) as channel:
         while True:
             try:
                 await _follow(channel, address, hello, outbox, follower)
@@ -109,6 +111,11 @@ async def stay_attached(address: str, hello: fleet_pb2.Hello, outbox: Outbox, fo
                 if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
                     refusal = (error.details() or "").rstrip(".")
                     raise StartError(f"The scheduler at {address} refused this worker: {refusal}.") from None
+                if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                    raise StartError(
+                        f"The scheduler at {address} has another secret; give both the same BATON_CLUSTER_SECRET or "
+                        "--cluster-secret-file."
+                    ) from None
                 if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                     raise StartError(f"{address} is not a Baton scheduler; correct --scheduler-address.") from None
                 reason = f"{error.code().name}: {error.details()}"

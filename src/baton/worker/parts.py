@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from baton.core.batcher import Batcher
 from baton.engine.loop import Command
+from baton.rpc.membership import Membership
 from baton.rpc.stubs.record_pb2 import Fingerprint
 from baton.transfer.interface import Transport
 from baton.worker.link import Outbox
@@ -30,6 +31,7 @@ class Worker:
     worker_id: str
     boot_id: str
     fingerprint: Fingerprint
+    membership: Membership
     block_count: int
     block_bytes: int
     lease_term_s: float

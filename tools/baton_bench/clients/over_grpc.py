@@ -9,8 +9,8 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
-from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
 from baton.rpc.stubs.status_pb2 import GetStatusRequest
+from baton.rpc.stubs.status_service_pb2_grpc import StatusServiceStub
 from baton_bench.clients.interface import ASIDE_TIMEOUT_S, Call, CallError, Client, Fault
 from baton_bench.clients.reception import Reception, Route, Usage
 from baton_client.v1.inference_pb2 import GenerateRequest, GenerateResponse, ListModelsRequest
@@ -69,7 +69,7 @@ class GrpcClient(Client):
         return {model.id: model.max_model_len or None for model in reply.models}
 
     async def status(self) -> Mapping[str, Any] | None:
-        stub = FleetServiceStub(self._channel)
+        stub = StatusServiceStub(self._channel)
         try:
             status = await stub.GetStatus(GetStatusRequest(), metadata=self._metadata(), timeout=ASIDE_TIMEOUT_S)
         except grpc.aio.AioRpcError:

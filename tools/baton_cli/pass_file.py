@@ -1,0 +1,71 @@
+"""A running scheduler leaves its user a pass, with which `baton status` and `baton drain` need no secret of their own.
+
+The scheduler keeps the file locked, so one that outlasts it counts for nothing.
+"""
+
+import fcntl
+import json
+import os
+import stat
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from baton.settings import ClusterSettings
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "127.0.0.1", "localhost": "127.0.0.1"}
+
+
+class Pass(NamedTuple):
+    address: str  # where the scheduler takes internal calls
+    cluster: ClusterSettings
+
+
+def local_address(listening: str) -> str:
+    """Where this machine reaches a server that listens at `listening`."""
+    host, _, port = listening.rpartition(":")
+    return f"{_LOOPBACK.get(host, host)}:{port}"
+
+
+def leave_pass(listening: str, given: Pass, stack: ExitStack) -> None:
+    """The pass holds until `stack` is closed, or the process ends. Raises OSError."""
+    _folder().mkdir(0o700, exist_ok=True)
+    path = _path(listening)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)  # which only its owner can read
+    file = stack.enter_context(os.fdopen(descriptor, "w"))
+    fcntl.flock(file, fcntl.LOCK_EX)
+    print(json.dumps([given.address, asdict(given.cluster)]), file=file, flush=True)
+    os.replace(draft, path)
+    stack.callback(_remove, path, os.fstat(descriptor))
+
+
+def find_pass(address: str) -> Pass | None:
+    """That of the scheduler whose gRPC port is at `address`, if this user runs it on this machine."""
+    with suppress(OSError), _path(address).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            internal, cluster = json.load(file)
+            return Pass(internal, ClusterSettings(**cluster))
+    return None
+
+
+def _remove(path: Path, ours: os.stat_result) -> None:
+    with suppress(OSError):
+        if os.path.samestat(path.stat(), ours):  # else it is a successor's
+            path.unlink()
+
+
+def _folder() -> Path:
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    return Path(runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir(), f"baton-{os.getuid()}")
+
+
+def _path(address: str) -> Path:
+    folder = _folder()
+    facts = folder.lstat()
+    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not a folder of this user's alone")
+    return folder / f"{local_address(address).replace('/', '_')}.json"
