@@ -41,7 +41,7 @@ def test_every_field_of_the_request_can_be_set():
     # A field that is added to the protos fails here until the client has it.
     for part in (request, request.sampling, request.chat, request.chat.messages[0], request.chat.tools[0]):
         unset = set(part.DESCRIPTOR.fields) - {field for field, _ in part.ListFields()}
-        assert {field.name for field in unset} <= {"prompt", "token_ids"}
+        assert {field.name for field in unset} <= {"prompt", "token_ids", "resume"}  # a stream sets the last itself
 
 
 @pytest.mark.parametrize("name", ["Choice", "Model", "Route", "TokenLogprobs", "ToolCall", "TopLogprob", "Usage"])

@@ -132,8 +132,8 @@ def test_a_stream_that_fails_before_its_first_part_starts_again_with_its_seed(fl
         assert stream.request_id == record.attempt.request_id != first_id
 
 
-def test_a_stream_that_fails_after_a_part_is_not_repeated_and_never_looks_whole(fleet, worker, connect):
-    with connect(fleet.address, max_retries=50).stream("a") as stream, capture_logs() as logs:
+def test_a_stream_that_may_not_resume_is_not_repeated_and_never_looks_whole(fleet, worker, connect):
+    with connect(fleet.address, max_retries=50, resume_timeout=0).stream("a") as stream, capture_logs() as logs:
         worker.emit(worker.order("decode").record, [FOX])
         assert next(stream).text == " fox"
         worker.die()

@@ -86,7 +86,9 @@ def test_a_stream_sends_ids_first_then_deltas_then_usage(fleet, worker):
     worker.emit(record, ids_of("one"))
     message = next(stream)
     assert message == pb.GenerateResponse(
-        request_id=first["x-baton-request-id"], choices=[pb.Choice(text=" one", token_ids=ids_of("one"))]
+        request_id=first["x-baton-request-id"],
+        choices=[pb.Choice(text=" one", token_ids=ids_of("one"))],
+        system_fingerprint=message.system_fingerprint,
     )
     worker.emit(record, ids_of("two"), start=1, finish=LENGTH)
     (last,) = stream

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
+from baton_client._attempts import Attempts
 from baton_client._base import BaseClient
 from baton_client._errors import BatonError, read_error
 from baton_client._options import CallOptions, Message, Options, Prompt, TokenizeOptions
@@ -67,7 +68,7 @@ class AsyncClient(BaseClient["InferenceServiceAsyncStub"]):
     async def stream(self, prompt: Prompt, /, **options: Unpack[Options]) -> AsyncIterator[AsyncStream]:
         """As `generate`, part by part. The block begins once the request is admitted, and leaving it stops the work."""
         request = generate_request(prompt, options)
-        stream = AsyncStream(lambda: self._service().GenerateStream, request, self._attempts(options))
+        stream = AsyncStream(self._service, request, self._attempts(options))
         try:
             while stream._opening():
                 await stream._advance()
@@ -99,8 +100,8 @@ class AsyncClient(BaseClient["InferenceServiceAsyncStub"]):
         channel: grpc.aio.Channel = self._open_channel(grpc.aio)
         return InferenceServiceStub(channel)
 
-    def _service(self) -> "InferenceServiceAsyncStub":
-        stub = super()._service()
+    def _service(self, attempts: Attempts) -> "InferenceServiceAsyncStub":
+        stub = super()._service(attempts)
         if self._loop is not asyncio.get_running_loop():
             raise RuntimeError("this client belongs to the event loop of its first call; make one for each loop")
         return stub
@@ -111,9 +112,9 @@ class AsyncClient(BaseClient["InferenceServiceAsyncStub"]):
         attempts = self._attempts(options)
         while True:
             try:
-                return await method(self._service())(request, **attempts.keywords())
+                return await method(self._service(attempts))(request, **attempts.keywords())
             except grpc.RpcError as failure:
-                await asyncio.sleep(attempts.wait_after(read_error(failure)))
+                await asyncio.sleep(attempts.wait_after_unary(failure, request))
             except asyncio.CancelledError:
                 if _task_is_cancelled():
                     raise

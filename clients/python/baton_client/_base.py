@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from baton_client._attempts import Attempts
+from baton_client._errors import BatonError
 from baton_client._options import CallOptions
 from baton_client._tls import File, read_credentials
 
@@ -16,12 +17,14 @@ _CHANNEL_OPTIONS: dict[str, int | str] = {
     # A whole reply with many choices and logprobs passes the default of 4 MiB.
     "grpc.max_receive_message_length": -1,
     # Pings keep a silent call open through load balancers, and find a server that has vanished.
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.http2.ping_timeout_ms": 20_000,
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.http2.ping_timeout_ms": 10_000,
     "grpc.http2.max_pings_without_data": 0,
     # Between two tries to connect every call fails at once, and by default that wait grows to two minutes.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
+    # A container that is made anew has another address, and by default a name is looked up only every 30 s.
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
     # A new client must not inherit the backoff of an old one.
     "grpc.use_local_subchannel_pool": 1,
 }
@@ -41,6 +44,7 @@ class BaseClient(ABC, Generic[Stub]):
         key_file: File | None = None,
         timeout: float = 600.0,
         max_retries: int = 2,
+        resume_timeout: float = 120.0,
         channel_options: Mapping[str, int | str] | None = None,
     ) -> None:
         """Connects at the first call.
@@ -54,6 +58,7 @@ class BaseClient(ABC, Generic[Stub]):
             key_file: Its private key.
             timeout: Seconds for each call that sets none; `math.inf` for no deadline.
             max_retries: How often a call is made again while the server is overloaded or unavailable.
+            resume_timeout: Seconds for which a call that broke after its admission tries to go on; 0 for not at all.
             channel_options: gRPC's channel arguments, which override the client's.
         """
         if not address or address.startswith(("http://", "https://")):
@@ -62,10 +67,12 @@ class BaseClient(ABC, Generic[Stub]):
             raise ValueError("api_key must be printable ASCII, not empty and without spaces or line ends")
         if max_retries < 0:
             raise ValueError(f"max_retries is {max_retries}, but must be 0 or more")
+        if not resume_timeout >= 0:
+            raise ValueError(f"resume_timeout is {resume_timeout}, but must be 0 or more seconds")
         self._address, self._credentials = address, read_credentials(tls, ca_file, cert_file, key_file)
         self._channel_options = list((_CHANNEL_OPTIONS | dict(channel_options or {})).items())
         self._metadata = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self._timeout_s, self._max_retries = timeout, max_retries
+        self._timeout_s, self._max_retries, self._resume_timeout_s = timeout, max_retries, resume_timeout
         self._lock = threading.Lock()
         self._channel: Any = None
         self._stub: Stub | None = None
@@ -75,9 +82,11 @@ class BaseClient(ABC, Generic[Stub]):
     def _connect(self) -> Stub:
         """Calls `_open_channel`, and makes a stub on it."""
 
-    def _service(self) -> Stub:
+    def _service(self, attempts: Attempts) -> Stub:
         """The channel is made late, so that a client may be made before a fork and before its event loop."""
         with self._lock:
+            if self._closed and attempts.retrying:
+                raise BatonError("the client was closed", grpc.StatusCode.CANCELLED)
             if self._closed:
                 raise RuntimeError("this client is closed")
             self._stub = self._stub or self._connect()
@@ -100,4 +109,5 @@ class BaseClient(ABC, Generic[Stub]):
     def _attempts(self, options: CallOptions) -> Attempts:
         timeout_s = options.get("timeout")
         metadata = self._metadata | dict(options.get("metadata") or {})
-        return Attempts(self._timeout_s if timeout_s is None else timeout_s, self._max_retries, metadata)
+        timeout_s = self._timeout_s if timeout_s is None else timeout_s
+        return Attempts(timeout_s, self._max_retries, self._resume_timeout_s, metadata)

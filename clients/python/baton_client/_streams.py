@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -14,24 +15,25 @@ from baton_client.v1 import inference_pb2 as pb
 
 class BaseStream:
     request_id: str
-    """This and `trace_id` are the latest attempt's. There is no new attempt once a part has come."""
+    """This and `trace_id` are the latest attempt's."""
     trace_id: str
     seed: int
     """The same in every attempt."""
 
-    def __init__(self, method: Callable[[], Any], request: pb.GenerateRequest, attempts: Attempts) -> None:
-        self._method, self._request, self._attempts = method, request, attempts
+    def __init__(self, service: Callable[[Attempts], Any], request: pb.GenerateRequest, attempts: Attempts) -> None:
+        self._service, self._request, self._attempts = service, request, attempts
         self.request_id = self.trace_id = ""
         self._call: Any = None
         self._admitted = False  # the current attempt's header has come
         self._unread: deque[pb.Choice] = deque()
         self._parts: defaultdict[int, list[pb.Choice]] = defaultdict(list)  # all that have come, by choice
+        self._fingerprint = ""
         self._last: pb.GenerateResponse | None = None
         self._ended = False
         self._error: BatonError | None = None
 
     def _begin(self) -> Any:
-        self._call = self._method()(self._request, **self._attempts.keywords())
+        self._call = self._service(self._attempts).GenerateStream(self._request, **self._attempts.keywords())
         return self._call
 
     def _on_header(self, metadata: Any) -> None:
@@ -49,23 +51,33 @@ class BaseStream:
         elif message is None:
             self._stop("the stream ended before its last message", grpc.StatusCode.INTERNAL)
         else:
-            self._unread += message.choices
+            self._fingerprint = message.system_fingerprint or self._fingerprint
             for part in message.choices:
-                self._parts[part.index].append(part)
+                parts = self._parts[part.index]
+                if not (parts and parts[-1].finish_reason):  # a resumed stream says again how a choice ended
+                    parts.append(part)
+                    self._unread.append(part)
+                    self._attempts.note_progress()
             if message.HasField("usage"):
                 self._last = message
 
     def _on_failure(self, error: BatonError) -> float:
         """The seconds to wait before going on."""
-        self._call, self._admitted = None, False
-        if self._parts or self._ended:  # another attempt would repeat them
-            self._end(error)
-            return 0
-        try:
-            return self._attempts.wait_after(error)
-        except BatonError:
-            self._end(error)
-            return 0
+        admitted, self._call, self._admitted = self._admitted, None, False
+        if not self._ended and self._last is None:
+            with suppress(BatonError):
+                wait_s = self._attempts.wait_after(error, admitted=admitted)
+                if admitted and self._parts:
+                    self._request.resume.CopyFrom(self._received())
+                return wait_s
+        self._end(error)
+        return 0
+
+    def _received(self) -> pb.Resume:
+        resume = pb.Resume(system_fingerprint=self._fingerprint)
+        for index, parts in self._parts.items():
+            resume.choices.add(index=index, token_ids=[id for part in parts for id in part.token_ids])
+        return resume
 
     def _cancel(self) -> None:
         self._stop("the stream was cancelled", grpc.StatusCode.CANCELLED)

@@ -57,7 +57,7 @@ class Client(BaseClient[InferenceServiceStub]):
     def stream(self, prompt: Prompt, /, **options: Unpack[Options]) -> Iterator[Stream]:
         """As `generate`, part by part. The block begins once the request is admitted, and leaving it stops the work."""
         request = generate_request(prompt, options)
-        stream = Stream(lambda: self._service().GenerateStream, request, self._attempts(options))
+        stream = Stream(self._service, request, self._attempts(options))
         try:
             while stream._opening():
                 stream._advance()
@@ -91,6 +91,6 @@ class Client(BaseClient[InferenceServiceStub]):
         attempts = self._attempts(options)
         while True:
             try:
-                return method(self._service())(request, **attempts.keywords())
+                return method(self._service(attempts))(request, **attempts.keywords())
             except grpc.RpcError as failure:
-                time.sleep(attempts.wait_after(read_error(failure)))
+                time.sleep(attempts.wait_after_unary(failure, request))

@@ -83,6 +83,19 @@ class AskedSampling:
 
 
 @dataclass(frozen=True)
+class AskedProgress:
+    index: int
+    token_ids: Sequence[int]
+    text_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class AskedResume:
+    choices: Sequence[AskedProgress] = ()
+    system_fingerprint: str = ""
+
+
+@dataclass(frozen=True)
 class Asked:
     input: AskedInput
     sampling: AskedSampling = AskedSampling()
@@ -94,3 +107,4 @@ class Asked:
     logprobs: int | None = None
     priority: int | None = None
     response_format: AskedFormat = AskedFormat()
+    resume: AskedResume | None = None

@@ -1,6 +1,7 @@
 """The small checks that validation is made of. Each takes the name of the field, and raises InvalidRequest."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +15,14 @@ Number = TypeVar("Number", int, float)
 def check_count(name: str, count: int, most: int) -> None:
     if count > most:
         raise InvalidRequest(name, f"has {count} entries, but at most {most} are allowed")
+
+
+def check_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
+    ids = tuple(ids)
+    for id in (min(ids), max(ids)) if ids else ():
+        if not 0 <= id < vocab_size:
+            raise InvalidRequest(name, f"has the token id {id}, but this model's are 0 to {vocab_size - 1}")
+    return ids
 
 
 def check_unicode(name: str, text: str) -> None:

@@ -16,14 +16,14 @@ from baton.core.cost import StepCost
 from baton.core.request import Record
 from baton.rpc.records import attempt_from_proto, attempt_to_proto, record_to_proto, split_hashes
 from baton.rpc.stubs import fleet_pb2
-from baton_scheduler.errors import InvalidRequest, NoWorker, ShuttingDown
+from baton_scheduler.errors import NoWorker, ShuttingDown
 from baton_scheduler.journal import Journal
 from baton_scheduler.link_checks import LinkChecks, Send, peer_of
 from baton_scheduler.metrics.fleet import FleetMetrics, PoolName
 from baton_scheduler.policy.dispatcher import Dispatcher, Start
 from baton_scheduler.policy.fleet import Tuning
 from baton_scheduler.policy.lines import Ticket
-from baton_scheduler.policy.progress import Progress
+from baton_scheduler.policy.progress import Begun, Progress
 from baton_scheduler.policy.tenants import Tenant
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Reply
@@ -78,7 +78,10 @@ class Coordinator:
     ) -> Iterator[Reply]:
         """Queues a request, or raises RequestError. Leaving the block stops whatever work is left."""
         assert journal.account.request
-        ticket = self.dispatcher.submit(record, block_size, time.monotonic(), tenant=tenant, deadline_s=deadline_s)
+        begun = [Begun(i, each.ids, each.finish is not None) for i, each in journal.account.request.resumed.items()]
+        ticket = self.dispatcher.submit(
+            record, block_size, time.monotonic(), tenant=tenant, deadline_s=deadline_s, begun=begun
+        )
         custody = self._custodies[journal.request_id] = _Custody(self, ticket, fall_back)
         try:
             reply = self._streams.open(journal.account.request, model, journal)
@@ -144,10 +147,7 @@ class Coordinator:
             dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
         for failed in report.failed:
             if dispatcher.is_current(attempt := attempt_from_proto(failed.attempt)):
-                grammar = self._live[attempt.request_id].request.grammar
-                assert grammar, "only a grammar can fail"
-                error = InvalidRequest(grammar.field, f"could not be kept to: {failed.reason}")
-                self._streams.drop(attempt.request_id, error)
+                self._streams.drop_for_grammar(attempt.request_id, failed.reason)
         self._carry_out()
 
     def _take_state(self, worker: Worker, report: fleet_pb2.Report) -> None:

@@ -52,13 +52,17 @@ class InferenceService:
                 for delta in deltas:
                     extend(choices.setdefault(delta.index, pb.Choice()), delta, model)
             response = pb.GenerateResponse(request_id=journal.request_id, choices=[choices[i] for i in sorted(choices)])
+            response.system_fingerprint = journal.system_fingerprint
             conclude(response, journal)
             return response
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
         async with self._admit("GenerateStream", data, context) as (journal, reply, model):
+            first = True
             async for deltas, last in reply.updates(streaming=True):
                 response = pb.GenerateResponse(request_id=journal.request_id)
+                if first:
+                    response.system_fingerprint, first = journal.system_fingerprint, False
                 for delta in deltas:
                     extend(response.choices.add(), delta, model)
                 if last:

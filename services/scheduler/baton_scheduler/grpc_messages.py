@@ -13,6 +13,8 @@ from baton_scheduler.asked import (
     AskedFormat,
     AskedInput,
     AskedMessage,
+    AskedProgress,
+    AskedResume,
     AskedSampling,
     AskedTool,
     NamedTool,
@@ -73,7 +75,17 @@ def asked(request: pb.GenerateRequest) -> Asked:
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         priority=request.priority,
         response_format=_format(request.response_format),
+        resume=_resume(request.resume) if request.HasField("resume") else None,
     )
+
+
+def _resume(message: pb.Resume) -> AskedResume:
+    def progress(choice: pb.ResumedChoice) -> AskedProgress:
+        return AskedProgress(
+            choice.index, choice.token_ids, choice.text_bytes if choice.HasField("text_bytes") else None
+        )
+
+    return AskedResume(_Converted(message.choices, progress), message.system_fingerprint)
 
 
 def _format(message: pb.ResponseFormat) -> AskedFormat:
@@ -128,4 +140,6 @@ def extend(choice: pb.Choice, delta: Delta, model: ServedModel) -> None:
 
 def conclude(response: pb.GenerateResponse, journal: Journal) -> None:
     response.usage.CopyFrom(pb.Usage(**asdict(journal.usage)))
+    assert journal.account.request
+    response.usage.output_tokens += journal.account.request.resumed_tokens
     response.route.CopyFrom(pb.Route(**asdict(journal.route)))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from baton.core.request import MAX_CHOICES
 from baton_scheduler import limits
 from baton_scheduler.errors import InvalidRequest
 
@@ -24,6 +25,7 @@ _MOST_ENTRIES = {
     "chat.messages.tool_calls": limits.MAX_TOOL_CALLS,
     "chat.tools": limits.MAX_TOOLS,
     "response_format.choice.texts": limits.MAX_ALTERNATIVES,
+    "resume.choices": MAX_CHOICES,
 }
 _VARINT, _SIZED = 0, 2  # wire types
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -41,7 +43,11 @@ async def parse(kind: type[M], data: bytes, max_model_len: int) -> M:
 
 
 def _check_counts(descriptor: Any, data: bytes, max_model_len: int) -> None:
-    most_ids = {"token_ids.ids": max_model_len, "stop_token_ids": limits.MAX_LISTED_TOKENS}
+    most_ids = {
+        "token_ids.ids": max_model_len,
+        "stop_token_ids": limits.MAX_LISTED_TOKENS,
+        "resume.choices.token_ids": limits.MAX_RESUMED_TOKENS,
+    }
     entries: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for count, (path, size) in enumerate(_fields(descriptor, memoryview(data), ""), 1):

@@ -8,7 +8,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
 from baton.core.hashing import block_hashes
@@ -109,6 +109,9 @@ class Intake:
         journal.validated(request, *pool.name)
         if self._closed:
             raise ShuttingDown("the scheduler is shutting down")
+        journal.system_fingerprint = model.system_fingerprint
+        if len(journal.account.finishes) == request.n:
+            return nullcontext(_conclude(request, origin, journal))
         if len(self.catalog.pools) > 1 and not pool.dispatcher.usable:
             raise NoWorker(f"in the pool {pool.name.pool} of {model.name}, {pool.dispatcher.fleet.why_no_worker()}")
         record = Record(
@@ -123,10 +126,10 @@ class Intake:
             block_hashes=tuple(hashes),
             grammar=request.grammar.text if request.grammar else "",
         )
-        tenant, fall_back = origin.caller.tenant, self._fall_back_of(prepared)
+        tenant, fall_back = origin.caller.tenant, self._fall_back_of(prepared, journal)
         return pool.coordinator.admit(record, block_size, model, journal, tenant, origin.deadline_s, fall_back)
 
-    def _fall_back_of(self, prepared: Prepared) -> FallBack:
+    def _fall_back_of(self, prepared: Prepared, journal: Journal) -> FallBack:
         model = prepared.model
 
         def fall_back(request: Progress) -> Coordinator | None:
@@ -134,6 +137,7 @@ class Intake:
             if not (pool := self.catalog.fall_back(request, model, prepared.traits)):
                 return None
             model = pool.model  # whose weights may begin the answer, and must then end it
+            journal.system_fingerprint = model.system_fingerprint
             return pool.coordinator
 
         return fall_back
@@ -163,6 +167,16 @@ class Intake:
             self._preparing -= 1
 
 
+def _conclude(request: ValidRequest, origin: Origin, journal: Journal) -> Reply:
+    """A request that is resumed after its last token needs no worker."""
+    origin.caller.tenant.spend(time.monotonic(), requests=1, tokens=len(request.prompt_ids) + request.resumed_tokens)
+    journal.queued()
+    reply = Reply(0)
+    reply.resume(request.resumed)
+    reply.end(None)
+    return reply
+
+
 def _refuse_early(offer: Offer, call: Sequence[Asked], origin: Origin, journal: Journal) -> None:
     """Before anything is tokenised, if no pool that the call could go to would take it."""
     tenant = origin.caller.tenant
@@ -188,12 +202,16 @@ def _check_queue(pool: Pool, asked: Asked, origin: Origin, count: int) -> None:
 
 def _read(asked: Asked, origin: Origin, offer: Offer, rooms: Mapping[str, _Room], arrival: int) -> Prepared:
     """Validates, chooses the pool and hashes. Runs on a thread."""
-    caller, model = origin.caller, offer.model
+    caller = origin.caller
+    able = _pools_for(asked, offer, caller)
+    model, rooms = offer.pools[able[0]].model, {name: room for name, room in rooms.items() if name in able}
     largest = max((room.capacity for room in rooms.values()), default=None)
     request = validate(asked, model, largest, caller.output_limit)
     conversation = _conversation(asked, request, origin) if offer.rules else b""
     traits = Traits(caller.tenant.name, len(request.prompt_ids), request.max_tokens, conversation)
     name = choose_pool(offer.rules, traits, rooms)
+    if name not in able:  # the rules have changed since the stream began
+        name = next(iter(rooms), able[0])
     pool, room = offer.pools[name], rooms.get(name)
     if room is None:
         return Prepared(request, origin, traits, pool, pool.model, arrival, 0, [])
@@ -203,6 +221,17 @@ def _read(asked: Asked, origin: Origin, offer: Offer, rooms: Mapping[str, _Room]
         request = validate(asked, model, room.capacity, caller.output_limit)
     hashes = block_hashes(request.prompt_ids, room.block_size, caller.cache_salt)
     return Prepared(request, origin, traits, pool, model, arrival, room.block_size, hashes)
+
+
+def _pools_for(asked: Asked, offer: Offer, caller: Caller) -> list[str]:
+    """The default pool first, if it is among them. Only the model that began an answer may end it."""
+    names = sorted(pools_open_to(offer.rules, caller.tenant.name), key=lambda name: (name != DEFAULT_POOL, name))
+    if not (wanted := asked.resume and asked.resume.system_fingerprint):
+        return names
+    if same := [name for name in names if offer.pools[name].model.system_fingerprint == wanted]:
+        return same
+    problem = f"is {wanted[:100]!r}, but the model that began this answer is no longer served; ask again without resume"
+    raise InvalidRequest("resume.system_fingerprint", problem)
 
 
 def _conversation(asked: Asked, request: ValidRequest, origin: Origin) -> bytes:

@@ -89,6 +89,7 @@ class Journal:
             endpoint, journals.model, time.monotonic(), Route(trace_id_of(self._spans.root), tenant=tenant)
         )
         self.usage, self.route = self.account.usage, self.account.route
+        self.system_fingerprint = ""  # until the first token, another model may take the request over
         self._asked: Sequence[Asked] = ()
         self._queue_ms: dict[int, float] = {}  # from arrival to each attempt
         self._last_token_s: dict[int, float] = {}  # of each choice
@@ -102,6 +103,7 @@ class Journal:
     def validated(self, request: ValidRequest, model: str, pool: str) -> None:
         self.account.model, self.route.pool = model, pool
         self.account.request, self._asked = request, ()
+        self.account.finishes = {index: each.finish for index, each in request.resumed.items() if each.finish}
 
     def queued(self) -> None:
         account = self.account
@@ -169,6 +171,8 @@ class Journal:
         elif isinstance(error, Overloaded):
             facts["refusal"] = account.refusal = error.cause
             facts["pool"] = self.route.pool
+        if account.request and account.request.resumed:
+            facts["resumed_tokens"] = account.request.resumed_tokens
         if self.route.attempts:
             facts |= asdict(self.route) | {"placement": account.placement}
         if account.ttft_s is not None:

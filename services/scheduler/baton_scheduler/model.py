@@ -57,11 +57,15 @@ def load_model(settings: ModelSettings, scheduler: SchedulerSettings) -> ServedM
     token_bytes.update({id: marker.encode() for marker, id in marker_ids.items()})
     grammar_ids = range(spec.vocab_size if tokenizer is not None and end_token_ids else 0)
 
+    text_identity = _text_identity(checkpoint.folder, spec.vocab_size, generation)
+    identities = hashlib.sha256(ascii((checkpoint.identity or settings.model, text_identity)).encode())
+
     return ServedModel(
         name=scheduler.served_model_name or settings.model,
         source=settings.model,
         identity=checkpoint.identity,
-        text_identity=_text_identity(checkpoint.folder, spec.vocab_size, generation),
+        text_identity=text_identity,
+        system_fingerprint=f"fp_{identities.hexdigest()[:16]}",
         vocab_size=spec.vocab_size,
         max_model_len=max_model_len,
         max_input_tokens=min(scheduler.max_input_tokens or max_model_len, max_model_len - 1),

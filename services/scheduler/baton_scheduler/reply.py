@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
 from baton.core.request import Finish, Token
 from baton_scheduler.errors import RequestError, TooMuchUnread
+from baton_scheduler.resuming import ResumedChoice
 from baton_scheduler.text.parts import Said, ToolCall
 
 # Both count tokens, and each of a token's top logprobs as one more.
@@ -19,7 +20,7 @@ class Delta:
     """What is new in one choice."""
 
     index: int
-    texts: list[str] = field(default_factory=list)  # what each of `tokens` released
+    texts: list[str] = field(default_factory=list)  # to be joined
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
@@ -39,6 +40,13 @@ class Reply:
         self._changed = asyncio.Event()
         self._streaming = False
         self._placed = False
+
+    def resume(self, choices: Mapping[int, ResumedChoice]) -> None:
+        """Before any token. What the client is owed goes first, each choice's counted as one token."""
+        owed = {i: Delta(i, [each.owed], finish=each.finish) for i, each in choices.items() if each.owed or each.finish}
+        if owed:
+            self._updates.append(owed)
+            self._unread = len(owed)
 
     def add(self, choice: int, said: Said, token: Token, finish: Finish | None) -> None:
         unread = self._unread

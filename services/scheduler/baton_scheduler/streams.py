@@ -15,7 +15,7 @@ import structlog
 from baton.core.request import Attempt, Finish, Token
 from baton.rpc.records import token_from_proto
 from baton.rpc.stubs import fleet_pb2
-from baton_scheduler.errors import RequestError, TooMuchUnread
+from baton_scheduler.errors import InvalidRequest, RequestError, TooMuchUnread
 from baton_scheduler.journal import Journal
 from baton_scheduler.pacer import Pacer
 from baton_scheduler.policy.dispatcher import Dispatcher
@@ -51,7 +51,10 @@ class Streams:
 
     def open(self, request: ValidRequest, model: ServedModel, journal: Journal) -> Reply:
         texts = [ChoiceText(model.token_bytes, request.stops, request.form) for _ in range(request.n)]
+        for index, choice in request.resumed.items():
+            texts[index] = choice.text
         reply = Reply(request.sampling.logprobs or 0)
+        reply.resume(request.resumed)
         self.live[journal.request_id] = Live(request, journal, texts, reply)
         return reply
 
@@ -63,6 +66,15 @@ class Streams:
     def drop(self, request_id: str, error: RequestError) -> None:
         self._dispatcher.abandon(request_id)
         self.end(request_id, error)
+
+    def drop_for_grammar(self, request_id: str, reason: str) -> None:
+        """Only a worker has the grammar compiled, so it is the first to notice resumed ids that break it."""
+        request = self.live[request_id].request
+        assert request.grammar, "only a grammar can fail"
+        field, problem = request.grammar.field, "could not be kept to"
+        if request.resumed_tokens:
+            field, problem = "resume.choices", "has ids that the request's format or tools cannot go on from"
+        self.drop(request_id, InvalidRequest(field, f"{problem}: {reason}"))
 
     def take_tokens(self, worker: Worker, report: fleet_pb2.Report) -> None:
         """Runs for every token of every stream: keep it light."""

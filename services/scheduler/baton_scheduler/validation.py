@@ -11,9 +11,10 @@ from typing import NamedTuple
 from baton.core.request import MAX_CHOICES, MAX_TOP_LOGPROBS, Sampling
 from baton_scheduler.asked import Asked, AskedChat, AskedInput, AskedSampling
 from baton_scheduler.chat_validation import ToolUse, check_chat
-from baton_scheduler.checks import Allowance, check_count, check_unicode, within
+from baton_scheduler.checks import Allowance, check_count, check_ids, check_unicode, within
 from baton_scheduler.errors import ContextExceeded, InvalidRequest
 from baton_scheduler.limits import MAX_CHARS_PER_TOKEN, MAX_LISTED_TOKENS, MAX_STOP_CHARS, MAX_STOPS, MIN_CHAR_LIMIT
+from baton_scheduler.resuming import Replay, ResumedChoice
 from baton_scheduler.structure.formats import Format, check_format
 from baton_scheduler.structure.grammars import Grammar, write_grammar
 from baton_scheduler.text.dialects import Dialect, Thinking
@@ -33,6 +34,7 @@ class ServedModel:
     source: str  # the folder, or the name on the hub
     identity: str  # of the weights; empty if the scheduler cannot tell
     text_identity: str  # equal for checkpoints that make the same record of a request, and the same text of tokens
+    system_fingerprint: str  # what clients are told of those two
     vocab_size: int
     max_model_len: int
     max_input_tokens: int
@@ -63,6 +65,11 @@ class ValidRequest:
     form: TurnForm | None  # None: the output is all text
     grammar: Grammar | None  # not compiled yet
     is_chat: bool
+    resumed: Mapping[int, ResumedChoice]  # by index
+
+    @property
+    def resumed_tokens(self) -> int:
+        return sum(len(choice.ids) for choice in self.resumed.values())
 
 
 class OutputLimit(NamedTuple):
@@ -92,10 +99,12 @@ def validate(
     priority = within("priority", asked.priority, -(2**31), 2**31 - 1, default=0)
     stops = _check_stops(asked.stop, model)
     check_count("stop_token_ids", len(asked.stop_token_ids), MAX_LISTED_TOKENS)
-    stop_token_ids = frozenset(_check_ids("stop_token_ids", asked.stop_token_ids, model.vocab_size))
+    stop_token_ids = frozenset(check_ids("stop_token_ids", asked.stop_token_ids, model.vocab_size))
     if not asked.ignore_eos:
         stop_token_ids |= model.end_token_ids
     answer = check_format(asked.response_format)
+    if asked.resume and asked.sampling.seed is None:
+        raise InvalidRequest("sampling.seed", "is required with resume; send the x-baton-seed of the broken stream")
 
     prompt = _encode(asked.input, model)
     name, ids = prompt.field, prompt.ids
@@ -108,7 +117,7 @@ def validate(
         raise ContextExceeded(name, f"has {len(ids)} tokens, but {bound} holds {context}, the output included")
     if len(ids) > model.max_input_tokens:
         raise ContextExceeded(name, f"has {len(ids)} tokens, but --max-input-tokens allows {model.max_input_tokens}")
-    prompt_ids = _check_ids(name, ids, model.vocab_size)
+    prompt_ids = check_ids(name, ids, model.vocab_size)
     max_tokens = _check_max_tokens(
         asked.max_tokens, model, limit, context - len(ids), f"{bound}, which holds {context}"
     )
@@ -116,7 +125,11 @@ def validate(
     if asked.input.chat and asked.input.chat.tool_choice == "none":
         sampling = _against_calls(sampling, model)
     is_chat = asked.input.chat is not None
-    return ValidRequest(prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority, form, grammar, is_chat)
+    replay = Replay(model.vocab_size, model.token_bytes, max_tokens, stops, stop_token_ids, form)
+    resumed = replay.choices(asked.resume.choices, n) if asked.resume else {}
+    return ValidRequest(
+        prompt_ids, sampling, max_tokens, stops, stop_token_ids, n, priority, form, grammar, is_chat, resumed
+    )
 
 
 def tokenize(asked: AskedInput, model: ServedModel) -> Sequence[int]:
@@ -133,7 +146,7 @@ def check_sampling(asked: AskedSampling, logprobs: int | None, defaults: Samplin
     if top_k < -1:
         raise InvalidRequest("sampling.top_k", f"is {top_k}, but must be positive, or 0 or -1 to keep all tokens")
     check_count("sampling.logit_bias", len(asked.logit_bias), MAX_LISTED_TOKENS)
-    biased = _check_ids("sampling.logit_bias", sorted(asked.logit_bias), vocab_size)
+    biased = check_ids("sampling.logit_bias", sorted(asked.logit_bias), vocab_size)
     if logprobs is not None:
         within("logprobs", logprobs, 0, min(MAX_TOP_LOGPROBS, vocab_size), default=0)
     return Sampling(
@@ -229,11 +242,3 @@ def _check_stops(stops: Sequence[str], model: ServedModel) -> tuple[str, ...]:
             raise InvalidRequest(f"stop[{index}]", f"has {len(stop)} characters, but must have 1 to {MAX_STOP_CHARS}")
         check_unicode(f"stop[{index}]", stop)
     return tuple(stops)
-
-
-def _check_ids(name: str, ids: Sequence[int], vocab_size: int) -> tuple[int, ...]:
-    ids = tuple(ids)
-    for id in (min(ids), max(ids)) if ids else ():
-        if not 0 <= id < vocab_size:
-            raise InvalidRequest(name, f"has the token id {id}, but this model's are 0 to {vocab_size - 1}")
-    return ids

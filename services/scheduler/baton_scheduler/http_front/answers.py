@@ -27,11 +27,15 @@ class Answer(ABC):
         asked = call.prompts[0].asked
         self._call, self._journals, self._send = call, journals, send
         self._n = asked.n or 1
-        count = self._n * len(journals)
+        request = journals[0].account.request  # the only one, if it is resumed
+        assert request
+        resumed = {index: choice.spelling for index, choice in request.resumed.items()}
+        wanted = {"logprobs": asked.logprobs is not None, "token_ids": call.token_ids}
         self._choices = [
-            kind(index, models[index // self._n], logprobs=asked.logprobs is not None) for index in range(count)
+            kind(index, models[index // self._n], resumed.get(index, b""), **wanted)
+            for index in range(self._n * len(journals))
         ]
-        self._output_tokens = 0
+        self._output_tokens = request.resumed_tokens
         journals[0].account.response_id = response_id = f"{kind.id_prefix}-{journals[0].request_id}"
         self._head = {
             "id": response_id,
@@ -50,6 +54,8 @@ class Answer(ABC):
     async def close(self) -> None: ...
 
     def _take(self, prompt: int, delta: Delta) -> Choice:
+        if self._call.token_ids:
+            self._head["system_fingerprint"] = self._journals[prompt].system_fingerprint
         self._output_tokens += len(delta.tokens)
         return self._choices[prompt * self._n + delta.index]
 

@@ -25,8 +25,11 @@ class Choice(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, index: int, model: ServedModel, *, logprobs: bool) -> None:
+    def __init__(self, index: int, model: ServedModel, resumed: bytes, *, logprobs: bool, token_ids: bool) -> None:
+        """`resumed` is the spelling of the tokens that the client has already."""
         self._index, self._model, self._with_logprobs = index, model, logprobs
+        self._with_ids = token_ids
+        self._gathered_ids: list[int] = []
         self._gathered = Delta(index)
         # Encoded as they come: a million entries at once would stall every stream.
         self._gathered_logprobs: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -37,9 +40,13 @@ class Choice(ABC):
 
     def part(self, delta: Delta) -> Json | None:
         """None if the client would learn nothing from it."""
-        if not (self._with_logprobs or delta.finish or delta.reasoning or delta.calls or any(delta.texts)):
+        by_token = self._with_logprobs or self._with_ids
+        if not (by_token or delta.finish or delta.reasoning or delta.calls or any(delta.texts)):
             return None
-        return self._framed(self._new(delta), self._logprobs(delta.tokens) if self._with_logprobs else None, delta)
+        part = self._framed(self._new(delta), self._logprobs(delta.tokens) if self._with_logprobs else None, delta)
+        if self._with_ids:
+            part["token_ids"] = [token.id for token in delta.tokens]
+        return part
 
     def gather(self, delta: Delta) -> None:
         gathered = self._gathered
@@ -47,13 +54,16 @@ class Choice(ABC):
         gathered.reasoning += delta.reasoning
         gathered.calls += delta.calls
         gathered.finish = delta.finish
+        if self._with_ids:
+            self._gathered_ids += (token.id for token in delta.tokens)
         if self._with_logprobs and delta.tokens:
             for name, entries in self._logprobs(delta.tokens).items():
                 self._gathered_logprobs[name].append(msgspec.json.encode(entries)[1:-1])
 
     def whole(self) -> Json:
         logprobs = {name: msgspec.Raw(b"[%b]" % b",".join(runs)) for name, runs in self._gathered_logprobs.items()}
-        return self._framed(self._all(self._gathered), logprobs or None, self._gathered)
+        whole = self._framed(self._all(self._gathered), logprobs or None, self._gathered)
+        return whole | {"token_ids": self._gathered_ids} if self._with_ids else whole
 
     def _framed(self, content: Json, logprobs: Json | None, delta: Delta) -> Json:
         finish = delta.finish.value if delta.finish else None
@@ -72,10 +82,10 @@ class Choice(ABC):
 class TextChoice(Choice):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, index: int, model: ServedModel, *, logprobs: bool) -> None:
-        super().__init__(index, model, logprobs=logprobs)
+    def __init__(self, index: int, model: ServedModel, resumed: bytes, *, logprobs: bool, token_ids: bool) -> None:
+        super().__init__(index, model, resumed, logprobs=logprobs, token_ids=token_ids)
         self._decoder = getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
+        self._offset = len(self._decoder.decode(resumed)) if logprobs else 0
 
     def _new(self, delta: Delta) -> Json:
         return {"text": "".join(delta.texts)}

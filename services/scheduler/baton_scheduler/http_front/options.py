@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from baton_scheduler.asked import Asked, AskedFormat, AskedInput, AskedSampling
+from baton.core.request import MAX_CHOICES
+from baton_scheduler.asked import Asked, AskedFormat, AskedInput, AskedProgress, AskedResume, AskedSampling
 from baton_scheduler.errors import InvalidRequest
 from baton_scheduler.http_front.wire import Items, Whole, WireObject, refusal, shown
 from baton_scheduler.limits import MAX_LISTED_TOKENS
@@ -34,6 +35,7 @@ class Call:
     stream: bool
     final_usage: bool
     running_usage: bool
+    token_ids: bool
 
 
 def _object_or_text(value: object) -> object:
@@ -91,6 +93,21 @@ class StructuredOutputs(WireObject):
     choice: Items[str] | None = None
 
 
+class ResumedChoice(WireObject):
+    index: Whole = 0
+    token_ids: Items[int]
+    text_bytes: Whole | None = None
+
+
+class Resume(WireObject):
+    choices: Annotated[Items[ResumedChoice], Field(max_length=MAX_CHOICES)] = Field(default_factory=list)
+    system_fingerprint: str = ""
+
+    def asked(self) -> AskedResume:
+        choices = [AskedProgress(each.index, each.token_ids, each.text_bytes) for each in self.choices]
+        return AskedResume(choices, self.system_fingerprint)
+
+
 class Options(WireObject):
     ignored = frozenset(
         {
@@ -109,7 +126,6 @@ class Options(WireObject):
         "include_stop_str_in_output": False,
         "skip_special_tokens": True,
         "spaces_between_special_tokens": True,
-        "return_token_ids": False,
         "return_tokens_as_token_ids": False,
     }
     instead: ClassVar[Mapping[str, str]] = {
@@ -128,6 +144,8 @@ class Options(WireObject):
     priority: Whole | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    return_token_ids: bool = False
+    resume: Resume | None = None
 
     temperature: float | None = None
     top_p: float | None = None
@@ -145,6 +163,8 @@ class Options(WireObject):
         """Each input comes with the parameters' names that are its route's own."""
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of", f"is {self.best_of}, but Baton returns every choice; ask for n of them")
+        if self.resume and len(inputs) > 1:
+            raise InvalidRequest("resume", "cannot be used with a list of prompts; resume each in a request of its own")
         response_format, format_names = self._format()
         shared: dict[str, Any] = {
             "sampling": self._sampling(),
@@ -156,10 +176,12 @@ class Options(WireObject):
             "logprobs": logprobs,
             "priority": self.priority,
             "response_format": response_format,
+            "resume": self.resume.asked() if self.resume else None,
         }
         prompts = [Prompt(Asked(input, **shared), {**format_names, **names}) for input, names in inputs]
         usage = self.stream_options
-        return Call(prompts, self.stream, usage.include_usage, usage.include_usage and usage.continuous_usage_stats)
+        running_usage = usage.include_usage and usage.continuous_usage_stats
+        return Call(prompts, self.stream, usage.include_usage, running_usage, self.return_token_ids)
 
     def _sampling(self) -> AskedSampling:
         seed = None if self.seed == -1 else self.seed  # as in vLLM

@@ -146,11 +146,11 @@ class RequestMetrics:
 
     def _finished(self, account: Account) -> None:
         assert account.request
-        assert account.first_token_s is not None
-        assert account.last_token_s is not None
         caller, usage = _caller(account), account.usage
         reason = "length" if Finish.LENGTH in account.finishes.values() else "stop"
         self.successes.of(*_routed(account), reason).value += 1
+        if account.first_token_s is None or account.last_token_s is None:
+            return  # it was resumed after its last token
         self._prompts.of(*caller).observe(usage.prompt_tokens)
         self._outputs.of(*caller).observe(usage.output_tokens)
         self._whole.of(*_class(account)).observe(account.last_token_s - account.arrived_s)

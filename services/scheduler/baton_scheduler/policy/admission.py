@@ -45,9 +45,9 @@ class Admission:
                 left = f"the call's deadline leaves {max(deadline_s - now_s, 0) * 1000:.0f} ms"
                 raise DeadlineTooNear(f"{left}, but the first token would take {first_token_s * 1000:.0f} ms")
 
-        line, cost_s, prompt_tokens = self.shares.line_of(tenant), self._fleet.cost_s(need), len(record.prompt_ids)
+        line, cost_s, prompt_tokens = self.shares.line_of(tenant), self._fleet.cost_s(need), request.prompt_tokens
         place = self._place(tenant.priority_for(record.rank.priority), record.rank.arrival, cost_s, deadline_s)
-        short = rules.short_share > 0 and prompt_tokens + _most_output(request) <= rules.short_tokens
+        short = rules.short_share > 0 and prompt_tokens + request.most_output <= rules.short_tokens
         displaced = self._knock(Newcomer(line, place, short, prompt_tokens, start_by_s), now_s)
         refusals: list[Refusal] = [(ticket, self._door.displaced(now_s)) for ticket in displaced]
 
@@ -57,7 +57,7 @@ class Admission:
             place=place,
             short=short,
             cost_s=cost_s,
-            expected_tokens=tenant.expected_tokens(prompt_tokens, _most_output(request)),
+            expected_tokens=tenant.expected_tokens(prompt_tokens, request.most_output),
             expires_s=min(start_by_s, now_s + rules.max_wait_s),
             deadline_binds=start_by_s < now_s + rules.max_wait_s,
             priority=place.priority,
@@ -76,7 +76,7 @@ class Admission:
         if old.place.fresh:
             line.tenant.spend(now_s, tokens=ticket.expected_tokens)
         else:
-            ticket.expected_tokens = ticket.prompt_tokens + sum(map(len, request.emitted))
+            ticket.expected_tokens = ticket.prompt_tokens + request.output_tokens
         line.open += 1
         self.queue.add(ticket, now_s)
         return ticket
@@ -117,12 +117,12 @@ class Admission:
         if ticket.place.fresh:
             line.tenant.spend(now_s, tokens=-ticket.expected_tokens)
             return
-        output_tokens = sum(map(len, request.emitted))
+        output_tokens = request.output_tokens
         owed = ticket.prompt_tokens + output_tokens - ticket.expected_tokens
         line.tenant.spend(now_s, tokens=owed)
         line.served += owed / line.weight
         if completed:
-            line.tenant.completed(output_tokens, _most_output(request))
+            line.tenant.completed(output_tokens, request.most_output)
 
     def _knock(self, newcomer: Newcomer, now_s: float) -> list[Ticket]:
         try:
@@ -136,7 +136,3 @@ class Admission:
         policy = self._rules.policy
         measure = cost_s if policy == "shortest" else deadline_s if policy == "deadline" else 0.0
         return Place(0 if policy == "fcfs" else priority, True, measure, arrival)
-
-
-def _most_output(request: Progress) -> int:
-    return request.record.max_tokens * len(request.record.choices)

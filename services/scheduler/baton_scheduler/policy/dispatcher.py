@@ -12,7 +12,7 @@ from baton_scheduler.policy.fleet import Fleet, Tuning
 from baton_scheduler.policy.lines import Ticket
 from baton_scheduler.policy.links import Links, Pair, Verdict
 from baton_scheduler.policy.placement import Site
-from baton_scheduler.policy.progress import MAX_FAILURES, Placement, Progress
+from baton_scheduler.policy.progress import MAX_FAILURES, Begun, Placement, Progress
 from baton_scheduler.policy.rules import QueueRules
 from baton_scheduler.policy.tenants import Tenant
 from baton_scheduler.policy.turns import Go, Preempt, Turns
@@ -142,12 +142,13 @@ class Dispatcher:
         *,
         tenant: Tenant | None = None,
         deadline_s: float | None = None,
+        begun: Collection[Begun] = (),
     ) -> Ticket:
         """`block_size` is that of the record's hashes. The ticket is only for another dispatcher's `adopt`."""
         if not self.usable:
             raise NoWorker(self.fleet.why_no_worker())
         self._now_s = now_s
-        request = Progress(record, block_size)
+        request = Progress(record, block_size, begun)
         ticket, displaced = self._admission.enter(request, tenant or self._anonymous, _or_never(deadline_s), now_s)
         self._requests[ticket.id], self._tickets[ticket.id] = request, ticket
         for other, error in displaced:

@@ -45,7 +45,7 @@ class Ticket:
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.progress.record.prompt_ids)
+        return self.progress.prompt_tokens
 
 
 by_place = attrgetter("place")

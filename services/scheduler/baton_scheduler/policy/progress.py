@@ -1,7 +1,8 @@
 """The state machine of a request. Each choice is waiting, in exactly one placement, or ended."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from baton.core.request import Attempt, Record
 from baton_scheduler.policy.need import Need, uncached_tokens
@@ -10,6 +11,14 @@ from baton_scheduler.policy.room import blocks_to_start
 from baton_scheduler.policy.workers import Stream, Worker
 
 MAX_FAILURES = 3  # of a choice; a request that keeps killing workers must not take the whole fleet with it
+
+
+class Begun(NamedTuple):
+    """A choice of a resumed request. At least one of its choices has not ended."""
+
+    choice: int
+    ids: Sequence[int]
+    ended: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -41,10 +50,15 @@ class Placement:
 
 
 class Progress:
-    def __init__(self, record: Record, block_size: int) -> None:
+    def __init__(self, record: Record, block_size: int, begun: Collection[Begun] = ()) -> None:
         self.record = record  # as it arrived
         self.emitted: list[list[int]] = [[] for _ in record.choices]
-        self.waiting = set(record.choices)
+        for each in begun:
+            self.emitted[each.choice] += each.ids
+        self.waiting = set(record.choices) - {each.choice for each in begun if each.ended}
+        # What a request brings with it is prompt work, whoever generated it.
+        self.prompt_tokens = len(record.prompt_ids) + sum(map(len, self.emitted))
+        self.most_output = sum(record.max_tokens - len(self.emitted[choice]) for choice in self.waiting)
         self.placements: dict[int, Placement] = {}  # by attempt number
         self.attempts = 0
         self._block_size = block_size
@@ -53,6 +67,10 @@ class Progress:
     @property
     def over(self) -> bool:
         return not self.waiting and not self.placements
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.record.prompt_ids) + sum(map(len, self.emitted)) - self.prompt_tokens
 
     @property
     def exhausted(self) -> bool:

@@ -71,7 +71,11 @@ class ChoiceText:
         """What this token releases, and why the choice ends with it, if it does."""
         if self._plain and not finish and not self._partial and (whole := _whole(self._token_bytes[token_id])):
             return whole, None
-        data = self._partial if finish is Finish.STOP else self._partial + self._token_bytes[token_id]
+        return self.read(b"" if finish is Finish.STOP else self._token_bytes[token_id], finish)
+
+    def read(self, data: bytes, finish: Finish | None) -> tuple[Said, Finish | None]:
+        """As `add`, for the bytes of any number of tokens."""
+        data = self._partial + data
         text, used = utf_8_decode(data, "replace", finish is not None)
         self._partial = data[used:]
         parser, stops = self._parser, self._stops

@@ -50,13 +50,19 @@ class Scanner:
 
     def pass_on_until(self, marker: str, emit: Callable[[str], None]) -> Reading[bool]:
         """Cuts off and emits all up to the white space before the marker, or before the end. Whether it was found."""
+        spaces: list[str] = []  # set aside, so that a long run of them is not searched again for each token
         while True:
             found = self.text.find(marker)
             end = found if found >= 0 else len(self.text) - (0 if self.ended else _overlap(self.text, marker))
-            self.at = len(self.text[:end].rstrip())
-            emit(self.cut())
+            self.at = passed = len(self.text[:end].rstrip())
+            if passed:
+                emit("".join(spaces) + self.cut())
+                spaces.clear()
             if found >= 0 or self.ended:
+                self.text = "".join(spaces) + self.text
                 return found >= 0
+            self.at = end - passed
+            spaces.append(self.cut())
             yield
 
     def braces(self) -> Reading[str | None]:

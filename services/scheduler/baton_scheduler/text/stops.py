@@ -10,6 +10,7 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(stops)
         self._initials = frozenset(stop[0] for stop in stops)
+        self._longest = max(map(len, stops))
         self._held = ""
         self.matched = False
 
@@ -21,7 +22,7 @@ class StopFilter:
         if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
             self.matched = True
             return text[: min(starts)]
-        safe = len(text) if last else 0
+        safe = len(text) if last else max(len(text) - self._longest, 0)
         while safe < len(text) and not self._begins_a_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]
