@@ -63,7 +63,7 @@ def test_a_signal_while_loading_stops_everything(model):
         assert not any(map(is_alive, children))
 
 
-def test_the_death_of_a_child_is_reported_and_ends_the_rest(model):
+def test_a_death_during_the_start_is_reported_and_ends_the_rest(model):
     with Process("up", "--model", model, "--grpc-port", 0, *SMALL) as up:
         children = started_children(up, 3)
         next(child for child in children if "decode" in child.cmdline()).kill()

@@ -1,7 +1,8 @@
 """A process that `baton up` starts: `python -m baton_cli.child ROLE SOCKET`.
 
 It and the supervisor exchange lines of JSON over the socket. A worker first says how many GPUs it sees; then the
-supervisor sends the settings; then the child tells how its start goes. When the socket closes, the child dies.
+supervisor sends the settings; then the child tells how its start goes. All along it says that it is alive. When the
+socket closes, the child dies.
 """
 
 import ctypes
@@ -13,6 +14,8 @@ import signal
 import socket
 import sys
 import threading
+import time
+from contextlib import suppress
 from typing import Any
 
 from baton.settings import (
@@ -24,6 +27,7 @@ from baton.settings import (
     WorkerSettings,
 )
 from baton_cli.service import Observer, run_scheduler, run_worker
+from baton_cli.supervised import BEAT_S
 
 PR_SET_PDEATHSIG = 1
 
@@ -34,11 +38,14 @@ class Link(Observer):
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
+        self._sending = threading.Lock()
         self.received: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="supervisor", daemon=True).start()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, kind: str, value: object) -> None:
-        self._socket.sendall(json.dumps([kind, value]).encode() + b"\n")
+        with self._sending:
+            self._socket.sendall(json.dumps([kind, value]).encode() + b"\n")
 
     def progress(self, stage: str) -> None:
         self.send("progress", stage)
@@ -48,6 +55,12 @@ class Link(Observer):
 
     def failed(self, reason: str) -> None:
         self.send("failed", reason)
+
+    def _beat(self) -> None:
+        with suppress(ConnectionError):
+            while True:
+                self.send("alive", None)
+                time.sleep(BEAT_S)
 
     def _listen(self) -> None:
         try:
@@ -61,6 +74,7 @@ def main() -> None:
     role = sys.argv[1]
     if sys.platform == "linux":  # the link's thread cannot end a process that is frozen or never lets go of the GIL
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the service takes it; no traceback for a child that imports
     link = Link(int(sys.argv[2]))
     if role == "scheduler":
         job = link.received.get()

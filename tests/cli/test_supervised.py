@@ -1,0 +1,85 @@
+"""How `baton up` keeps a service running."""
+
+import asyncio
+import json
+import signal
+
+import psutil
+import pytest
+
+from baton.settings import ClusterSettings, LogSettings, ModelSettings, SchedulerSettings
+from baton_cli import supervised
+from baton_cli.supervised import Supervised, next_pause_s
+from tests.support.cluster import Cluster, is_alive, run_baton, wait_for
+from tests.support.traffic import answer, seeded
+from tests.support.web import Web
+from tests.support.worker_rig import on_loop, until
+
+
+def test_the_pause_doubles_up_to_a_limit_and_is_forgotten_after_a_long_life():
+    pauses = [0]
+    for _ in range(8):
+        pauses.append(next_pause_s(pauses[-1], lived_s=10, status=1))
+    assert pauses[1:] == [0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert next_pause_s(30, lived_s=3600, status=-signal.SIGKILL) == 0.5
+    assert next_pause_s(30, lived_s=10, status=0) == 0
+
+
+@on_loop
+async def test_a_frozen_child_is_killed_and_one_that_keeps_failing_waits_ever_longer(monkeypatch):
+    monkeypatch.setattr(supervised, "FIRST_PAUSE_S", 0.01)
+    news = []
+    child = Supervised("scheduler", "scheduler", news.append, offline=True)
+    child.restarts, first = True, child.process
+    # Without a secret, each of its successors fails at its start.
+    child.job = {"model": ModelSettings(), "scheduler": SchedulerSettings(), "cluster": ClusterSettings()}
+    child.job["logs"] = LogSettings()
+    keeping = asyncio.create_task(child.keep_running())
+    try:
+        with monkeypatch.context() as impatient:
+            impatient.setattr(supervised, "FROZEN_AFTER_BEATS", 1)
+            first.send_signal(signal.SIGSTOP)
+            await until(lambda: news)
+        assert first.returncode == -signal.SIGKILL
+        assert "starting again in 0.01 s, as: scheduler was frozen for 1 s" in news[0]
+        await until(lambda: news[1:])
+        assert "starting again in 0.02 s, as: The cluster's secret is missing" in news[1]
+    finally:
+        child.restarts = False
+        child.process.kill()
+        await keeping
+
+
+@pytest.mark.interop  # it starts processes six times
+def test_baton_up_replaces_whatever_ends_and_makes_its_own_secret(tiny_model):
+    no_secret, request = {"BATON_CLUSTER_SECRET": ""}, seeded("again")
+
+    def pids():
+        shown = run_baton("status", "--json", "--scheduler-address", baton.address, env=no_secret).stdout
+        status = json.loads(shown or "{}")
+        return {w["id"]: w["pid"] for w in status["workers"]} if status.get("serving") else {}
+
+    def replaced(name):
+        return (now := pids()) and now[name] != before[name] and now
+
+    with Cluster(tiny_model, "--device", "cpu", "--kv-cache-tokens", 2048, env=no_secret) as baton:
+        expected, before = answer(baton.generate(**request)), pids()
+        with pytest.raises(Exception, match="the secret is not this cluster's"):
+            baton.status()
+        for name, number in ("decode-0", signal.SIGKILL), ("prefill-0", signal.SIGTERM):
+            psutil.Process(before[name]).send_signal(number)
+            before = wait_for(lambda name=name: replaced(name), baton.up.output)
+            assert answer(baton.generate(**request)) == expected
+        assert "decode-0: starting again in 0.5 s, as: decode-0 was killed" in baton.up.output()
+        assert "prefill-0: starting again\n" in baton.up.output()
+
+        next(child for child in baton.up.children() if "scheduler" in child.cmdline()).kill()
+        baton.up.wait_for_output("scheduler: listening again")
+        assert wait_for(pids, baton.up.output) == before  # the workers kept their weights
+        with Web(baton.url) as web:
+            assert web.get("/health").status_code == 200
+        assert answer(baton.generate(**request)) == expected
+
+        children = baton.up.children()
+        assert baton.up.stop(signal.SIGTERM) == 0
+        assert not any(map(is_alive, children))
