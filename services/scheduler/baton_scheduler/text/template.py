@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton_scheduler.errors import InvalidRequest
+from baton_scheduler.limits import MAX_RENDERED_CHARS
 from baton_scheduler.text.dialects import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Dialect, Thinking
 
 if TYPE_CHECKING:
@@ -78,9 +79,14 @@ class ChatTemplate:
             raise InvalidRequest("chat.tools", problem)
         adapted = self._adapt(conversation)
         try:
-            return self._apply(adapted)
+            prompt = self._apply(adapted)
         except Exception as error:  # a template is a program, and the caller's values can make it raise anything
             raise InvalidRequest("chat.messages", f"were rejected by the model's chat template: {error}") from None
+        if len(prompt) > MAX_RENDERED_CHARS:  # tokenising takes many times the text's memory
+            raise InvalidRequest(
+                "chat.messages", "make the model's chat template write more text than any context holds"
+            )
+        return prompt
 
     def thinking_after(self, prompt: str) -> Thinking:
         ending = prompt[-64:].rstrip()
