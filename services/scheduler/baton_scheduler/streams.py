@@ -7,7 +7,7 @@ the wait and the cheaper a token. A choice's first and last tokens never wait.
 
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import structlog
@@ -21,7 +21,7 @@ from baton_scheduler.pacer import Pacer
 from baton_scheduler.policy.dispatcher import Dispatcher
 from baton_scheduler.policy.workers import Worker
 from baton_scheduler.reply import Reply
-from baton_scheduler.text.output import ChoiceText
+from baton_scheduler.text.output import COMMON_TOKENS, ChoiceText
 from baton_scheduler.validation import ServedModel, ValidRequest
 
 log = structlog.get_logger()
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 # The attempt's number, choice, position, token, finish, worker and time. A named tuple would be slower to make.
 _Reported = tuple[int, int, int, Token, Finish | None, Worker, float]
 
-_plain_token = cache(Token)  # no larger than the vocabularies
+_plain_token = lru_cache(COMMON_TOKENS)(Token)
 
 
 class Live(NamedTuple):

@@ -7,7 +7,7 @@ flushed, and decodes a growing window for as long as the text ends in a broken c
 import re
 from codecs import utf_8_decode
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 
 from tokenizers import Tokenizer
 
@@ -15,6 +15,9 @@ from baton.core.request import Finish
 from baton_scheduler.text.parts import Said
 from baton_scheduler.text.stops import StopFilter
 from baton_scheduler.text.turn import TurnForm, TurnParser
+
+# So many are worth remembering. A whole vocabulary would take tens of MB, and fill so slowly as to look like a leak.
+COMMON_TOKENS = 4096
 
 # A byte-level vocabulary writes printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -45,7 +48,7 @@ class TokenBytes(dict[int, bytes]):
         return data
 
 
-@cache  # no larger than the vocabularies
+@lru_cache(COMMON_TOKENS)
 def _whole(data: bytes) -> Said | None:
     """What a token says by itself, unless it has part of a character."""
     try:
