@@ -10,7 +10,7 @@ RUNTIME := .venv/runtime-installed
 TOOLS := .venv/tools-installed
 endif
 
-.PHONY: demo test lint test-interop test-gpu kernel-report bench bench-gpu generated
+.PHONY: demo test lint test-interop test-gpu kernel-report bench bench-gpu chaos soak generated
 
 demo: $(RUNTIME)
 	$(PYTHON) -m baton_cli.demo
@@ -38,12 +38,19 @@ kernel-report: $(TOOLS)
 
 # Each exits with 1 if it misses a target, and the rest still run. Those that need a trace or another program are left out.
 BENCHMARKS := cpu_engine footprint static_batching tracing_cost link_checks load_client bottlenecks \
-	plan_accuracy plan_speed placement_real overload scheduler_streams
+	plan_accuracy plan_speed placement_real overload scheduler_streams pause growth
 
 bench: $(TOOLS)
 	@failed=; for name in $(BENCHMARKS); do \
 		echo "== $$name"; $(PYTHON) -m benchmarks.$$name || failed="$$failed $$name"; \
 	done; [ -z "$$failed" ] || { echo "Missed or failed:$$failed"; exit 1; }
+
+# Takes about 10 minutes, and needs root for its network namespaces.
+chaos: $(TOOLS)
+	$(PYTHON) -m benchmarks.chaos
+
+soak: $(TOOLS)
+	$(PYTHON) -m benchmarks.soak
 
 bench-gpu: $(TOOLS)
 	$(PYTHON) -m benchmarks.gpu_engine
