@@ -31,7 +31,8 @@ FACTOR = 10
 NOISE = 1.25  # by which a ratio may exceed that of the work
 LEAST_RISE_MIB = 1  # a smaller rise cannot be told from the allocator's own moves, and counts as this
 
-_WORKER = ("--kv-cache-tokens", 2**18)
+POOL_TOKENS = 2**16
+_WORKER = ("--kv-cache-tokens", POOL_TOKENS)
 FLAGS = {SCHEDULER: ("--placement", "split"), "prefill-0": _WORKER, "decode-0": _WORKER}
 
 
@@ -78,10 +79,12 @@ class Meter:
 
 
 async def compare(folder: Path, usual: Batch, large: Batch, prefill_work: float, scores: Scores) -> None:
-    """On a new fleet, whose allocators have nothing spare. All work but the prefill worker's grows by FACTOR."""
+    """On a new fleet, whose allocators have little spare. All work but the prefill worker's grows by FACTOR."""
     async with Fleet(folder, FLAGS) as fleet:
         meter = Meter(fleet)
-        await meter.cost(Batch(connections=4, prompt_tokens=20, output_tokens=4))  # what only a first request costs
+        # A pool has a fixed size, but its pages count as memory only once they are written.
+        for _ in range(POOL_TOKENS // 500):
+            await meter.cost(Batch(connections=2, prompt_tokens=260, output_tokens=2))
         idle_mib = meter.forget_peaks()
         first, big = await meter.cost(usual), await meter.cost(large)
         smalls = [first] + [await meter.cost(usual) for _ in range(FACTOR - 1)]  # one alone is too short to time
@@ -120,7 +123,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     scores = Scores()
     with model.checkpoint(None) as folder:
-        usual = Batch(connections=16, prompt_tokens=1000, output_tokens=16)
+        usual = Batch(connections=40, prompt_tokens=1000, output_tokens=16)
         large = usual._replace(prompt_tokens=FACTOR * usual.prompt_tokens)
         work = prefill_products(folder, large.prompt_tokens) / prefill_products(folder, usual.prompt_tokens)
         asyncio.run(compare(folder, usual, large, work, scores))
