@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
-_DRAIN_TIMEOUT = "After SIGTERM, the seconds for which running requests may go on."
+_DRAIN_TIMEOUT = "In a drain, the seconds for which running requests may go on."
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
@@ -77,9 +77,12 @@ class WorkerSettings:
         "nixl", "How KV blocks move. `grpc` serves where NIXL has no build."
     )
     kv_lease_ms: int = setting(
-        20_000, "How long a hand-off outlasts the other worker's silence. Give all workers the same.", min=100
+        5000, "How long a hand-off outlasts the other worker's silence. Give all workers the same.", min=100
     )
     drain_timeout: float = setting(30.0, _DRAIN_TIMEOUT, min=0)
+    stall_timeout: float = setting(
+        5.0, "The seconds without progress after which a worker is stuck, and exits. Long steps get longer.", min=0.5
+    )
     gpu_lock_dir: str | None = setting(
         None, "A folder that a host's workers share, through which each claims a free GPU. Unset: none is claimed."
     )
@@ -108,6 +111,14 @@ class SchedulerSettings:
     max_output_tokens: int | None = setting(None, "The highest `max_tokens` that a request may ask for.", min=1)
     max_queued_requests: int = setting(4096, "The most requests that wait in the scheduler; more are refused.", min=1)
     drain_timeout: float = setting(30.0, _DRAIN_TIMEOUT, min=0)
+    worker_timeout: float = setting(
+        4.0, "The seconds of silence after which a worker is given up, and its requests go on elsewhere.", min=1
+    )
+    worker_wait: float = setting(
+        120.0,
+        "The seconds for which requests wait for a new worker, once the last that could serve them is gone.",
+        min=0,
+    )
     record_trace: str | None = setting(
         None,
         "A file to which each request's time and lengths are written, without its text, for `baton bench --trace`.",

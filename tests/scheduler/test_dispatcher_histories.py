@@ -37,7 +37,7 @@ class World:
         self.random = Random(seed)
         pick = self.random.choice
         policy = pick(["fcfs", "priority", "shortest", "deadline"])
-        rules = QueueRules(6, pick([80, 999]), pick([2, 999]), policy, pick([0, 0.4]), 20)
+        rules = QueueRules(6, pick([80, 999]), pick([2, 999]), policy, pick([0, 0.4]), 20, pick([0, 1, 999]))
         self.dispatcher = Dispatcher(Fleet(placement or ("split" if seed % 3 else "colocate")), rules)
         self.tenants = [Tenant(str(weight), TenantRules(weight)) for weight in range(1, pick([2, 4]))]
         self.peers = {}
@@ -197,6 +197,10 @@ def live_through(seed, placement=None):
     world.decide()
     for _ in range(300):
         world.act(calm=False)
+    assert not all(world.act(calm=True) for _ in range(5000)), f"seed {seed} never comes to rest"
+    world.join("prefill"), world.join("decode")
+    world.now_s += 9999
+    world.decide()
     assert not all(world.act(calm=True) for _ in range(5000)), f"seed {seed} never comes to rest"
 
     assert world.endings.keys() == world.records.keys(), seed

@@ -58,8 +58,9 @@ def test_a_draining_worker_keeps_its_streams_and_gets_no_more(scheduler):
     old = fleet.stream()
     record = hand_off(prefill, leaving, 7)
     leaving.drain()
-    wait_until(lambda: not healthy(fleet))
-    assert fleet.generate().details() == "no decode worker is left that is not draining"
+    meanwhile = fleet.generate()
+    prefill.answer([5, 6])
+    assert "no decode worker can hold the request" in meanwhile.result().route.reason
 
     staying = fleet.join("decode", "staying")
     new = [fleet.stream() for _ in range(3)]

@@ -41,9 +41,9 @@ def read(stream, count):
 
 
 @pytest.mark.parametrize("roles", [("prefill", "decode"), ("decode", "prefill")])
-def test_it_serves_while_it_has_a_worker_on_each_side(fleet, roles):
+def test_it_serves_once_it_has_a_worker_on_each_side_and_then_while_any_is_left(fleet, roles):
     assert not healthy(fleet)
-    fleet.join(roles[0])
+    first = fleet.join(roles[0])
     error = fleet.generate().exception()
     assert (error.code(), error.details()) == (grpc.StatusCode.UNAVAILABLE, f"no {roles[1]} worker has joined")
     assert not healthy(fleet)
@@ -51,6 +51,11 @@ def test_it_serves_while_it_has_a_worker_on_each_side(fleet, roles):
     wait_until(lambda: healthy(fleet))
     assert [(w.role, w.state) for w in fleet.status().workers] == [("prefill", "ready"), ("decode", "ready")]
     second.die()
+    wait_until(lambda: [w.state for w in fleet.status().workers] == ["ready"])
+    call = fleet.generate()
+    first.answer([7, 8])
+    assert (call.result().route.transport, healthy(fleet)) == ("none", True)
+    first.die()
     wait_until(lambda: not healthy(fleet))
 
 
@@ -125,23 +130,26 @@ def test_a_lost_prefill_worker_matters_only_before_the_hand_off(fleet):
     assert next(safe).route.attempts == 1
 
 
-def test_requests_fail_when_the_last_decode_worker_is_lost(fleet):
-    _, decode = fleet.join("prefill"), fleet.join("decode", max_num_seqs=1)
+def test_requests_fail_when_no_worker_takes_the_place_of_the_last(scheduler):
+    fleet = scheduler(placement="colocate", worker_wait=0.2)
+    decode = fleet.join("decode", max_num_seqs=1)
     calls = [fleet.generate(), fleet.generate()]
     wait_until(lambda: fleet.status().queued == 1)
     decode.die()
     assert [call.code() for call in calls] == [grpc.StatusCode.UNAVAILABLE] * 2
+    assert calls[0].details() == "decode has gone, and no worker took its place within --worker-wait, which is 0.2 s"
+    assert fleet.generate().details() == "no worker has joined"
 
 
 def test_failures_are_limited_but_preemptions_are_not(scheduler):
     fleet = scheduler(placement="colocate")
     worker = fleet.join("decode")
     call = fleet.generate()
-    for preempted in [True] * 5 + [False] * 3:
+    for preempted in [True] * 5 + [False] * 4:
         worker.returned(worker.order("decode").record, preempted=preempted, reason="the lease expired")
         worker.order("cancel")
     assert call.code() == grpc.StatusCode.INTERNAL
-    assert call.details() == "the request failed 3 times, last on decode: the lease expired"
+    assert "failed 4 times in a row, last with a worker to itself (decode: the lease expired)" in call.details()
 
 
 @pytest.mark.parametrize("fingerprint", [{"weights": "other"}, {"protocol": 999}])

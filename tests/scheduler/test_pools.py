@@ -223,9 +223,9 @@ def test_a_pool_that_loses_its_last_worker_passes_its_requests_on_unless_its_rul
 
 
 @pytest.mark.parametrize("template", [{}, {"template": "{{ messages[-1].content }}"}])
-def test_other_weights_take_only_a_request_that_has_no_token_and_that_they_would_read_alike(start, tmp_path, template):
+def test_other_weights_that_read_a_request_alike_begin_it_at_once_and_end_it_if_they_must(start, tmp_path, template):
     newer = str(write_model(tmp_path / "v2", **template))
-    fleet, _ = start(pools={"canary": {"model": newer}}, rules=[{"pools": {"canary": 1}}])
+    fleet, _ = start({"worker_wait": 0.5}, pools={"canary": {"model": newer}}, rules=[{"pools": {"canary": 1}}])
     default = fleet.join("decode", "old")
     canary = fleet.join("decode", "new", pool="canary", fingerprint={"weights": "w2"})
     begun = fleet.stream()
@@ -236,8 +236,29 @@ def test_other_weights_take_only_a_request_that_has_no_token_and_that_they_would
     unbegun = fleet.generate()
     canary.order("decode")
     canary.die()
-    assert begun.code() == Code.UNAVAILABLE
     if template:
-        assert unbegun.code() == Code.UNAVAILABLE
+        assert begun.code() == unbegun.code() == Code.UNAVAILABLE
     else:
-        assert served_by(default, unbegun) == "default"
+        assert not default.answer([8]).emitted_ids  # though it came later
+        assert default.answer([9]).emitted_ids == [7]
+        assert unbegun.result().route.pool == list(begun)[-1].route.pool == "default"
+
+
+def test_the_only_worker_is_replaced_by_one_with_other_weights_and_no_request_fails(start, tmp_path):
+    pools = {"new": {"model": str(write_model(tmp_path / "v2"))}}
+    fleet, config = start({"worker_wait": 600})
+    old = fleet.join("decode", "old")
+    begun = fleet.stream()
+    record = old.order("decode").record
+    old.prefilled(record)
+    old.emit(record, [7])
+    next(begun)
+    config.put_in_force(fleet, pools=pools, rules=[{"pools": {"new": 1}}])
+    old.drain()
+    old.die()
+    wait_until(lambda: not fleet.status().workers)
+    in_the_gap = fleet.generate()
+    wait_until(lambda: fleet.status().queued == 2)
+    new = fleet.join("decode", "new", pool="new", fingerprint={"weights": "w2"})
+    assert [new.answer([8]).emitted_ids for _ in range(2)] == [[7], []]
+    assert list(begun)[-1].route.pool == in_the_gap.result().route.pool == "new"

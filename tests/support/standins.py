@@ -13,6 +13,7 @@ import grpc
 
 from baton.rpc.protocol import PROTOCOL
 from baton.rpc.secret import presenting
+from baton.rpc.silence import HEARTBEAT_S
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, record_pb2, status_pb2
 from baton.settings import ModelSettings, SchedulerSettings
 from baton_client.v1 import inference_pb2, inference_pb2_grpc
@@ -36,6 +37,7 @@ class StandIn:
 
     def __init__(self, address, role, worker_id=None, *, fingerprint=None, link=SOUND_LINK, **hello):
         self.link = link
+        self.silent = False  # otherwise it reports twice a second, if only nothing
         self.step_target_s = 0  # as it was last ordered
         marks = {"protocol": PROTOCOL, "weights": "w", "dtype": "bfloat16", "kv_format": "plain", "block_size": 16}
         self.hello = fleet_pb2.Hello(
@@ -56,7 +58,7 @@ class StandIn:
         self._channel = presenting(SECRET, grpc.insecure_channel(address))
         self._outgoing = queue.SimpleQueue()
         self._outgoing.put(fleet_pb2.AttachRequest(hello=self.hello))
-        self.call = fleet_pb2_grpc.FleetServiceStub(self._channel).Attach(iter(self._outgoing.get, None), timeout=240)
+        self.call = fleet_pb2_grpc.FleetServiceStub(self._channel).Attach(iter(self._next_message, None), timeout=240)
         try:
             admission = next(self.call)
         except grpc.RpcError:
@@ -64,6 +66,14 @@ class StandIn:
             raise
         self._orders = queue.SimpleQueue()
         threading.Thread(target=self._read_orders, args=(admission,), daemon=True).start()
+
+    def _next_message(self):
+        while True:
+            try:
+                return self._outgoing.get(timeout=HEARTBEAT_S)
+            except queue.Empty:
+                if not self.silent:
+                    return fleet_pb2.AttachRequest(report={})
 
     def _read_orders(self, admission):
         try:
@@ -191,7 +201,9 @@ def running_scheduler(folder, *, load_format="safetensors", **settings):
 
         try:
             model = ModelSettings(str(folder), load_format=load_format)
-            chosen = SchedulerSettings(**{"grpc_port": 0, "http_port": 0, "placement": "split"} | settings)
+            chosen = SchedulerSettings(
+                **{"grpc_port": 0, "http_port": 0, "placement": "split", "worker_wait": 0} | settings
+            )
             await serve(model, chosen, MEMBER, stop, listening, drain=drain, reload=reload)
             ended.set_result(None)
         except Exception as error:

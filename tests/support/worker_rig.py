@@ -186,7 +186,7 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
             if not task.cancelled():
                 task.result()
 
-    async def worker(self, *, port=0, lease_ms=600_000, weights="test", drain_timeout=600, **engine):
+    async def worker(self, *, port=0, lease_ms=600_000, weights="test", drain_timeout=600, stall_timeout=600, **engine):
         """By default no lease expires within a test, so that no timeout hides a block that is not let go."""
         runner = runner_for(self.folder, **engine)
         settings = WorkerSettings(
@@ -195,6 +195,7 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
             kv_transport=self.transport,
             kv_lease_ms=lease_ms,
             drain_timeout=drain_timeout,
+            stall_timeout=stall_timeout,
         )
         listener = await worker_module.listen(settings, MEMBER)
         hello = worker_module.introduce("decode", None, runner, weights, settings, listener.port)
@@ -224,6 +225,9 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
 
     async def GetVocabulary(self, request, context):
         return fleet_pb2.GetVocabularyResponse()
+
+    async def CheckAttached(self, request, context):
+        return fleet_pb2.CheckAttachedResponse(attached=True)
 
     async def Attach(self, requests, context):
         requests = aiter(requests)

@@ -171,7 +171,8 @@ async def test_half_a_hand_off_expires(folder):
 
 
 @on_loop
-async def test_a_worker_exits_when_reads_that_never_end_fill_its_pool(folder):
+async def test_a_worker_exits_when_reads_that_never_end_fill_its_pool(folder, monkeypatch):
+    monkeypatch.setattr("baton_decode.quarantine.STUCK_AFTER_TERMS", 2)
     async with Rig(folder) as rig:
         p, d = await rig.worker(), await rig.worker(kv_cache_tokens=64, lease_ms=700)
         record = record_of(0, 40)

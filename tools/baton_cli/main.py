@@ -131,6 +131,21 @@ def status(
 
 
 @app.command()
+@with_flags
+def drain(
+    worker: Annotated[str, typer.Argument(help="The worker's name, as `baton status` shows it.")],
+    scheduler_address: Address,
+    cluster: ClusterSettings,
+    wait: bool = typer.Option(True, "--wait/--no-wait", envvar="BATON_WAIT", help="Return only when it has left."),
+) -> None:
+    """Have a worker finish or pass on its requests, and exit."""
+    from baton_cli.drain import drain_worker
+    from baton_cli.internal_calls import Insider
+
+    drain_worker(Insider.at(scheduler_address, cluster), worker, wait=wait)
+
+
+@app.command()
 def health(
     address: Annotated[
         str, typer.Argument(help="A scheduler's gRPC port or a worker's port, as host:port.")

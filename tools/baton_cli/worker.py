@@ -15,16 +15,18 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import grpc
 
 from baton.background import on_thread, unless_stopped
-from baton.core.cost import TYPICAL_CPU, TYPICAL_GPU
+from baton.core.cost import TYPICAL_CPU, TYPICAL_GPU, feared_cost
 from baton.core.events import News
 from baton.engine.loop import EngineLoop
 from baton.grammar.constraints import Grammars
 from baton.models.source import fetch
+from baton.pulse import Pulse
 from baton.rpc.endpoints import join_address, open_server
 from baton.rpc.health import Health
 from baton.rpc.late_services import LateServices
 from baton.rpc.membership import Membership
 from baton.rpc.protocol import PROTOCOL
+from baton.rpc.silence import keep_beating
 from baton.rpc.stubs import fleet_pb2
 from baton.rpc.stubs.prefill_pb2_grpc import add_PrefillServiceServicer_to_server
 from baton.rpc.stubs.record_pb2 import Fingerprint
@@ -35,12 +37,15 @@ from baton.worker.draining import leave_fleet
 from baton.worker.link import Outbox, stay_attached
 from baton.worker.parts import Worker
 from baton.worker.vitals import Vitals
+from baton.worker.watchdog import Stuck, Watchdog
 from baton_cli.worker_services import Services
 
 if TYPE_CHECKING:
     from baton.engine.runner import Runner
 
 Role = Literal["prefill", "decode"]
+
+LAST_STEP_S = 2  # for which an ending worker waits for its engine, which may be stuck
 
 
 class Listener(NamedTuple):
@@ -142,28 +147,39 @@ async def work(
     runner: "Runner", hello: fleet_pb2.Hello, settings: WorkerSettings, listener: Listener, drain: asyncio.Event
 ) -> None:
     """Runs until it is cancelled or drained, or raises the first failure of any of its threads and tasks."""
+    from baton.models.weights import weight_bytes
     from baton.transfer.probe import Probe
 
     loop = asyncio.get_running_loop()
     news: asyncio.Queue[News] = asyncio.Queue()  # emptied without waiting for anything
+    alarms: asyncio.Queue[Stuck] = asyncio.Queue()
+    pulse = Pulse("the event loop")
 
     def publish(item: News) -> None:
         loop.call_soon_threadsafe(news.put_nowait, item)
 
     async def drain_when_asked(services: Services, outbox: Outbox) -> None:
-        await drain.wait()
+        await unless_stopped(drain.wait(), services.told_to_leave)
         await listener.health.publish(ready=False)
         await leave_fleet(services, outbox, settings.drain_timeout)
         raise _Drained
 
+    def alarm(stuck: Stuck) -> None:
+        loop.call_soon_threadsafe(alarms.put_nowait, stuck)
+
+    async def fail_when_stuck() -> None:
+        raise await alarms.get()
+
     gauge = gauge_for(runner)
     hello.MergeFrom(fleet_pb2.Hello(hardware=gauge.hardware, versions=gauge.versions))
     grammars = Grammars(wake=lambda: engine.wake())
-    engine: EngineLoop = EngineLoop(runner, publish, grammars)
+    feared = feared_cost(weight_bytes(runner.spec, runner.pool.dtype), on_gpu=runner.pool.is_cuda)
+    engine: EngineLoop = EngineLoop(runner, publish, grammars, feared)
     transport = open_transport(
         settings.kv_transport, runner.pool, hello.boot_id, listener.services, listener.membership
     )
-    with closing(transport), closing(grammars):
+    watchdog = Watchdog([pulse, engine.pulse, *transport.pulses], settings.stall_timeout, alarm)
+    with closing(watchdog), closing(transport), closing(grammars):
         stepping = on_thread("engine", engine.run)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -184,6 +200,8 @@ async def work(
                 vitals = Vitals(gauge, TYPICAL_GPU if runner.pool.is_cuda else TYPICAL_CPU, worker.outbox, engine.post)
                 services = Services(worker, grammars, vitals, listener.health)
                 add_PrefillServiceServicer_to_server(services.prefill, listener.services)  # type: ignore[arg-type]
+                tasks.create_task(keep_beating(pulse.beat))
+                tasks.create_task(fail_when_stuck())
                 tasks.create_task(vitals.keep_reporting())
                 tasks.create_task(drain_when_asked(services, worker.outbox))
                 tasks.create_task(services.relay(news))
@@ -195,6 +213,8 @@ async def work(
             if not isinstance(first := failures.exceptions[0], _Drained):
                 raise first from None
         finally:
+            pulse.rest()
             engine.stop()
+            await listener.health.give_up()
+            await asyncio.wait((stepping,), timeout=LAST_STEP_S)
             await listener.server.stop(None)
-            await asyncio.wait((stepping,))

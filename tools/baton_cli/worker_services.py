@@ -21,6 +21,7 @@ class Services:
         self.prefill, self.decode = PrefillService(worker), DecodeService(worker)
         self.in_fleet = False
         self.expects_work = True
+        self.told_to_leave = asyncio.Event()
         self._worker, self._grammars, self._vitals, self._health = worker, grammars, vitals, health
 
     @property
@@ -59,6 +60,8 @@ class Services:
             self._tune(order.tune)
         elif order.HasField("no_more_work"):
             self.expects_work = False
+        elif order.HasField("leave"):
+            self.told_to_leave.set()
 
     def detached(self) -> None:
         self.prefill.drop_all()

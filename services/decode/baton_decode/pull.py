@@ -21,13 +21,15 @@ from baton.worker.messages import offer_from_proto, verdict_from_proto
 from baton.worker.parts import Worker, now_s, wait_for_change
 from baton_decode.sources import SourceLost, Sources
 
+SLOWEST_BYTES_PER_S = 10e6  # of a link that still works
+
 HandOffCall = grpc.aio.StreamStreamCall[HandOffRequest, HandOffResponse]
 
 
 class Pull:
-    def __init__(self, worker: Worker, job: Job, peer: Peer) -> None:
+    def __init__(self, worker: Worker, sources: Sources, job: Job, peer: Peer) -> None:
         self.hand_off = HandOff(job.record, worker.lease_term_s, now_s())
-        self._worker, self._job, self._peer = worker, job, peer
+        self._worker, self._sources, self._job, self._peer = worker, sources, job, peer
         self._changed = asyncio.Event()
         self._requests: asyncio.Queue[HandOffRequest] = asyncio.Queue()  # at most a term's renewals
         self._requests.put_nowait(HandOffRequest(open=attempt_to_proto(job.record.attempt)))
@@ -50,9 +52,9 @@ class Pull:
                 self.hand_off.end(Verdict.of(event))
         self._changed.set()
 
-    async def settle(self, sources: Sources) -> bool:
+    async def settle(self) -> bool:
         """Whether the engine has adopted the record. If not, a read may still be open: `drain` must follow."""
-        talk = self._worker.tasks.create_task(self._talk(sources))
+        talk = self._worker.tasks.create_task(self._talk())
         while True:
             decision = self._advance()
             if self.hand_off.settled:
@@ -100,7 +102,11 @@ class Pull:
         return release
 
     async def _read(self, source: Source, read: Read) -> None:
-        started_s = now_s()
+        started_s, size = now_s(), len(read.local_blocks) * self._worker.block_bytes
+        self._sources.bytes_under_way += size
+        # The source may go on renewing the lease while its data path is cut. Giving up frees none of the blocks.
+        limit_s = self._worker.lease_term_s + self._sources.bytes_under_way / SLOWEST_BYTES_PER_S
+        overdue = asyncio.get_running_loop().call_later(limit_s, self._fail, f"a read did not end in {limit_s:.3g} s")
         try:
             await asyncio.wrap_future(self._worker.transport.read(source, *read))
         except TransferError as error:
@@ -108,14 +114,20 @@ class Pull:
         else:
             self.hand_off.read_ended()
             self._reading_s += now_s() - started_s
-            self._job.read(len(read.local_blocks) * self._worker.block_bytes, started_s)
+            self._job.read(size, started_s)
+        overdue.cancel()
+        self._sources.bytes_under_way -= size
         self._changed.set()
 
-    async def _talk(self, sources: Sources) -> None:
+    def _fail(self, reason: str) -> None:
+        self.hand_off.fail(reason)
+        self._changed.set()
+
+    async def _talk(self) -> None:
         """The stream opens before there is room here, so that the lease is renewed during the wait."""
         reason = f"{self._peer.worker_id} ended the hand-off without a verdict"
         try:
-            channel, self._source = await sources.reach(self._peer)
+            channel, self._source = await self._sources.reach(self._peer)
             call = PrefillServiceStub(channel).HandOff()
             sender = asyncio.create_task(self._send(call))
             try:
@@ -129,8 +141,7 @@ class Pull:
         except grpc.aio.AioRpcError as error:
             reason = f"the hand-off from {self._peer.worker_id} broke off: {error.details()}"
         finally:  # closing a lost source's channel cancels this task
-            self.hand_off.fail(reason)
-            self._changed.set()
+            self._fail(reason)
 
     async def _send(self, call: HandOffCall) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 from baton.worker.parts import Worker
 
 # A read that outlasts its hand-off by so many lease terms is stuck. Only an exit gets its blocks back.
-STUCK_AFTER_TERMS = 3
+STUCK_AFTER_TERMS = 12
 MOST_STUCK_SHARE = 0.25  # of the pool
 
 

@@ -37,7 +37,7 @@ class DecodeService:
     def start(self, order: fleet_pb2.Decode) -> None:
         if order.HasField("source"):
             job = Job(self._worker, order.record, "hand-off")
-            self._pulls[job.record.attempt] = pull = Pull(self._worker, job, order.source)
+            self._pulls[job.record.attempt] = pull = Pull(self._worker, self._sources, job, order.source)
             self._worker.tasks.create_task(self._take_over(job, pull))
         else:
             job = Job(self._worker, order.record, "prefill")
@@ -82,7 +82,7 @@ class DecodeService:
             self._traced[job.record.attempt] = job
 
     async def _take_over(self, job: Job, pull: Pull) -> None:
-        adopted = await pull.settle(self._sources)
+        adopted = await pull.settle()
         del self._pulls[job.record.attempt]
         if adopted:
             self._begin_decode(job)

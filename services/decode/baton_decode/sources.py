@@ -30,6 +30,7 @@ class _Watched:
 
 class Sources:
     def __init__(self, worker: Worker) -> None:
+        self.bytes_under_way = 0  # in the open reads of hand-offs, which share the links
         self._worker = worker
         self._watched: dict[str, _Watched] = {}  # by boot id
 

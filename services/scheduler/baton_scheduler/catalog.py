@@ -44,12 +44,13 @@ class Pool:
         """If the scheduler has only the tokenizer, the first worker decides. Empty until then."""
         return self.model.identity or next((worker.link.weights for worker in self.dispatcher.workers), "")
 
-    def can_go_on_with(self, request: Progress, prepared_for: ServedModel) -> bool:
-        """Other weights may begin an answer, if they would have been given the same record, but not end one."""
+    def can_go_on_with(self, request: Progress, prepared_for: ServedModel, *, even_if_begun: bool) -> bool:
+        """Other weights must have been given the same record."""
         same_weights = _weights_of(self.model) == _weights_of(prepared_for)
         same_record = self.model.text_identity == prepared_for.text_identity
         fits = self.dispatcher.fleet.can_hold(request.next_need())
-        return fits and bool(self.dispatcher.usable) and (same_weights or (same_record and not any(request.emitted)))
+        may_change = same_record and (even_if_begun or not any(request.emitted))
+        return fits and bool(self.dispatcher.usable) and (same_weights or may_change)
 
     def state_of(self, worker: Worker) -> str:
         return "unused" if self.removed and not worker.draining else self.dispatcher.state_of(worker)
@@ -86,10 +87,13 @@ class Catalog:
             if pool not in offered and not pool.removed and (workers := len(pool.dispatcher.workers)):
                 log.warning("pool removed; its workers get no new requests", **pool.name._asdict(), workers=workers)
             pool.removed = pool not in offered
-        self.forget_removed()
+        self.reroute()
 
-    def forget_removed(self) -> None:
-        self.pools = [pool for pool in self.pools if not pool.removed or pool.dispatcher.workers]
+    def reroute(self) -> None:
+        """To be called whenever a worker has joined, begun to drain or left."""
+        for pool in self.pools:
+            pool.coordinator.pass_on_stranded()
+        self.pools = [p for p in self.pools if not p.removed or p.dispatcher.workers or p.dispatcher.queued]
 
     def offer(self, name: str | None) -> Offer:
         """No name means the model of --model. Raises UnknownModel."""
@@ -98,11 +102,16 @@ class Catalog:
         served = ", ".join(map(repr, self.offers))
         raise UnknownModel(f"model is {(name or '')[:100]!r}, but this server has only {served}")
 
-    def fall_back(self, request: Progress, prepared_for: ServedModel, traits: Traits) -> Pool | None:
-        """Where the rules send a request now, among the pools that can go on with it."""
+    def fall_back(self, request: Progress, prepared_for: ServedModel, traits: Traits, last_chance: bool) -> Pool | None:
+        """Where the rules send a request now, among the pools that can go on with it.
+
+        Other weights end an answer only if its own are not to come back: the wait is over, or the rules have moved on.
+        """
         if not (offer := self.offers.get(prepared_for.name)):
             return None
-        able = {name: pool for name, pool in offer.pools.items() if pool.can_go_on_with(request, prepared_for)}
+        first_choice = offer.pools[choose_pool(offer.rules, traits, offer.pools)]
+        replaced = last_chance or _weights_of(first_choice.model) != _weights_of(prepared_for)
+        able = {n: p for n, p in offer.pools.items() if p.can_go_on_with(request, prepared_for, even_if_begun=replaced)}
         return able.get(choose_pool(offer.rules, traits, able))
 
     @property

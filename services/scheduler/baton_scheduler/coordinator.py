@@ -34,7 +34,8 @@ log = structlog.get_logger()
 
 TIMER_GRAIN_S = 0.001  # uvloop rounds to this, and a timer that rang early would be set again and again
 
-FallBack = Callable[[Progress], "Coordinator | None"]  # that can go on with a request whose own pool cannot
+# The one that can go on with a request whose own pool cannot. The flag says that it would otherwise fail now.
+FallBack = Callable[[Progress, bool], "Coordinator | None"]
 
 
 @dataclass(slots=True)
@@ -97,12 +98,19 @@ class Coordinator:
             self.dispatcher.abandon(request_id)
             self._carry_out()
 
-    def _pass_on(self, request_id: str) -> bool:
+    def pass_on_stranded(self) -> None:
+        if stranded := self.dispatcher.stranded:
+            for ticket in stranded:
+                self._pass_on(ticket.id, last_chance=False)
+            self._carry_out()
+
+    def _pass_on(self, request_id: str, *, last_chance: bool) -> bool:
         """Whether another pool goes on with a request for which this one has no worker left."""
         custody = self._custodies[request_id]
-        heir = custody.fall_back(custody.ticket.progress)
+        heir = custody.fall_back(custody.ticket.progress, last_chance)
         if heir is None or heir is self:
             return False
+        self.dispatcher.abandon(request_id)
         heir._live[request_id] = live = self._live.pop(request_id)
         heir._custodies[request_id] = self._custodies.pop(request_id)
         custody.coordinator, custody.ticket = heir, heir.dispatcher.adopt(custody.ticket, time.monotonic())
@@ -113,10 +121,14 @@ class Coordinator:
     # For the fleet.
 
     def join(self, worker: Worker, send: Send) -> None:
-        self._senders[worker] = send
+        self._senders[worker], worker.heard_s = send, time.monotonic()
         self._metrics.joined(self._name, worker)
         self.dispatcher.join(worker)
         self._link_checks.order()
+        self._carry_out()
+
+    def drain(self, worker: Worker) -> None:
+        self._begin_drain(worker)
         self._carry_out()
 
     def leave(self, worker: Worker) -> None:
@@ -128,7 +140,7 @@ class Coordinator:
         del self._senders[worker]
 
     def report(self, worker: Worker, report: fleet_pb2.Report) -> None:
-        dispatcher = self.dispatcher
+        dispatcher, worker.heard_s = self.dispatcher, time.monotonic()
         for done in report.prefilled:
             if dispatcher.prefilled(worker, attempt := attempt_from_proto(done.attempt)):
                 journal = self._live[attempt.request_id].journal
@@ -144,7 +156,8 @@ class Coordinator:
             self._streams.catch_up(ended.request_id)
         for back in report.returned:
             attempt = attempt_from_proto(back.attempt)
-            dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason)
+            if link := dispatcher.returned(worker, attempt, back.choices, preempted=back.preempted, reason=back.reason):
+                self._link_checks.given_up(link)
         for failed in report.failed:
             if dispatcher.is_current(attempt := attempt_from_proto(failed.attempt)):
                 self._streams.drop_for_grammar(attempt.request_id, failed.reason)
@@ -159,12 +172,16 @@ class Coordinator:
             worker.cost = StepCost(*(getattr(report.cost, name) for name in StepCost._fields))
         if report.HasField("steps"):
             self._metrics.stepped(worker, report.steps)
-        if report.load.draining and not worker.draining:
+        if report.load.draining:
+            self._begin_drain(worker)
+        for found in report.links_checked:
+            self._link_checks.answered(worker, found)
+
+    def _begin_drain(self, worker: Worker) -> None:
+        if not worker.draining:
             log.info("worker draining", worker=worker.id, running=worker.running)
             self.dispatcher.drain(worker)
             self._senders[worker](fleet_pb2.Order(no_more_work=fleet_pb2.NoMoreWork()))
-        for found in report.links_checked:
-            self._link_checks.answered(worker, found)
 
     # Decisions.
 
@@ -185,7 +202,7 @@ class Coordinator:
         for start in decision.starts:
             self._start(start, decided_ns)
         for request_id, error in decision.ends:
-            if not (isinstance(error, NoWorker) and self._pass_on(request_id)):
+            if not (isinstance(error, NoWorker) and self._pass_on(request_id, last_chance=True)):
                 self._streams.end(request_id, error)
         self._set_timer(now_s)
 

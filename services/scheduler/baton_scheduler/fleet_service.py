@@ -8,6 +8,7 @@ import grpc
 import structlog
 
 from baton.rpc.protocol import PROTOCOL
+from baton.rpc.silence import Silence, keep_beating
 from baton.rpc.stubs import fleet_pb2, fleet_pb2_grpc, status_pb2
 from baton_scheduler.catalog import NoPool, Pool
 from baton_scheduler.grpc_access import Context
@@ -18,6 +19,8 @@ from baton_scheduler.vitals import Vitals
 log = structlog.get_logger()
 
 MAX_UNSENT_ORDERS = 16_384  # a worker that is this far behind has stopped reading
+MAX_NAMED_WORKERS = 20
+STREAM_ENDED = "its stream ended"
 
 AttachContext = grpc.aio.ServicerContext[fleet_pb2.AttachRequest, fleet_pb2.AttachResponse]
 
@@ -25,8 +28,9 @@ AttachContext = grpc.aio.ServicerContext[fleet_pb2.AttachRequest, fleet_pb2.Atta
 class _Stay:
     """A worker's open stream."""
 
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
+    def __init__(self, pool: Pool, worker: Worker) -> None:
+        self.pool, self.worker = pool, worker
+        self.silence = Silence()
         self.dismissal: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._unsent: list[fleet_pb2.Order] = []
         self._changed = asyncio.Event()
@@ -41,6 +45,13 @@ class _Stay:
         else:
             self._unsent.append(order)
             self._changed.set()
+
+    async def dismiss_when_silent(self, timeout_s: float) -> None:
+        await self.silence.lasts(timeout_s)
+        self.dismiss(f"it was silent for {timeout_s:g} s")
+
+    async def keep_beating(self) -> None:
+        await keep_beating(self._changed.set)
 
     async def write_orders(self, context: AttachContext) -> None:
         while True:  # the first response admits the worker, so it goes out even if it is empty
@@ -65,36 +76,53 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         if first is None or not first.HasField("hello"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a worker's first message must be its hello")
         pool = await self._pool_of(first.hello, context)
-        stay = _Stay(_worker_of(first.hello))
+        stay = _Stay(pool, _worker_of(first.hello))
         for old in self._stays:
             if old.worker.boot_id == stay.worker.boot_id:
                 old.dismiss("it has dialled again")
         tasks = [
-            asyncio.create_task(self._read_reports(pool, stay.worker, requests)),
+            asyncio.create_task(self._read_reports(stay, requests)),
             asyncio.create_task(stay.write_orders(context)),
+            asyncio.create_task(stay.keep_beating()),
+            asyncio.create_task(stay.dismiss_when_silent(self._office.settings.worker_timeout)),
         ]
         self._stays.add(stay)
         pool.vitals[stay.worker] = Vitals(first.hello.hardware, dict(first.hello.versions))
         try:
             pool.coordinator.join(stay.worker, stay.send)
             self._log_arrival(pool, stay.worker)
-            await self._fleet_changed()
+            await self._changed()
             endings: list[asyncio.Future[Any]] = [*tasks, stay.dismissal]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            stay.dismiss("its stream ended")
+            stay.dismiss(STREAM_ENDED)
             for task in tasks:
                 task.cancel()
             self._stays.remove(stay)
             del pool.vitals[stay.worker]
             pool.coordinator.leave(stay.worker)
-            self._office.catalog.forget_removed()
             log.info("worker left", worker=stay.worker.id, reason=stay.dismissal.result())
-            await self._fleet_changed()
+            await self._changed()
             # A write to a broken stream raises, which says nothing new.
             await asyncio.gather(*tasks, return_exceptions=True)
         context.set_code(grpc.StatusCode.UNAVAILABLE)
         context.set_details(stay.dismissal.result())
+
+    async def CheckAttached(
+        self, request: fleet_pb2.CheckAttachedRequest, context: Context
+    ) -> fleet_pb2.CheckAttachedResponse:
+        attached = any(stay.worker.boot_id == request.boot_id for stay in self._stays)
+        return fleet_pb2.CheckAttachedResponse(attached=attached)
+
+    async def Drain(self, request: fleet_pb2.DrainRequest, context: Context) -> fleet_pb2.DrainResponse:
+        stay = await self._stay_of(request.worker_id, context)
+        stay.send(fleet_pb2.Order(leave=fleet_pb2.Leave()))
+        stay.pool.coordinator.drain(stay.worker)
+        await self._changed()
+        if request.wait and (ending := await asyncio.shield(stay.dismissal)) != STREAM_ENDED:
+            problem = f"{stay.worker.id} was given up before it had drained, as {ending}; its process may still run."
+            await context.abort(grpc.StatusCode.ABORTED, problem)
+        return fleet_pb2.DrainResponse()
 
     async def GetVocabulary(
         self, request: fleet_pb2.GetVocabularyRequest, context: Context
@@ -105,8 +133,29 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
     async def GetStatus(self, request: status_pb2.GetStatusRequest, context: Context) -> status_pb2.GetStatusResponse:
         return self._office.observatory.status()
 
-    async def _read_reports(self, pool: Pool, worker: Worker, requests: AsyncIterator[fleet_pb2.AttachRequest]) -> None:
+    async def _changed(self) -> None:
+        self._office.catalog.reroute()
+        await self._fleet_changed()
+
+    async def _stay_of(self, worker_id: str, context: Context) -> _Stay:
+        """Ends the call unless exactly one worker has the name."""
+        stays = [stay for stay in self._stays if not stay.dismissal.done()]
+        named = [stay for stay in stays if stay.worker.id == worker_id]
+        if not named:
+            names = sorted(stay.worker.id[:100] for stay in stays)
+            listed = ", ".join(names[:MAX_NAMED_WORKERS]) or "none"
+            more = ", and more that `baton status` shows" if len(names) > MAX_NAMED_WORKERS else ""
+            problem = f"No worker is named {worker_id[:100]!r}; the scheduler has {listed}{more}."
+            await context.abort(grpc.StatusCode.NOT_FOUND, problem)
+        if len(named) > 1:
+            problem = f"{len(named)} workers are named {worker_id[:100]!r}; send SIGTERM to the one that you mean."
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        return named[0]
+
+    async def _read_reports(self, stay: _Stay, requests: AsyncIterator[fleet_pb2.AttachRequest]) -> None:
+        pool, worker = stay.pool, stay.worker
         async for request in requests:
+            stay.silence.broken()
             report, was_draining = request.report, worker.draining
             try:
                 pool.coordinator.report(worker, report)
@@ -115,7 +164,9 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
                 # Part of the report is lost. Ending the stream places the worker's requests again.
                 log.exception("report not understood", worker=worker.id)
                 return
-            if report.links_checked or worker.draining != was_draining:
+            if worker.draining != was_draining:
+                await self._changed()
+            elif report.links_checked or report.returned:  # a link may have come into use, or gone out of it
                 await self._fleet_changed()
 
     async def _pool_of(self, hello: fleet_pb2.Hello, context: Context) -> Pool:

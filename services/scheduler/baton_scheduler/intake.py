@@ -55,10 +55,11 @@ class Prepared(NamedTuple):
 
 
 class _Room(NamedTuple):
-    """What a thread needs to know of a pool that has workers."""
+    """What a thread needs to know of a pool that has workers, or waits for the successor of its last."""
 
     capacity: int
     block_size: int
+    staffed: bool
 
 
 class Intake:
@@ -112,7 +113,7 @@ class Intake:
         journal.system_fingerprint = model.system_fingerprint
         if len(journal.account.finishes) == request.n:
             return nullcontext(_conclude(request, origin, journal))
-        if len(self.catalog.pools) > 1 and not pool.dispatcher.usable:
+        if len(self.catalog.pools) > 1 and not pool.dispatcher.largest:
             raise NoWorker(f"in the pool {pool.name.pool} of {model.name}, {pool.dispatcher.fleet.why_no_worker()}")
         record = Record(
             attempt=Attempt(journal.request_id, 0),
@@ -132,11 +133,11 @@ class Intake:
     def _fall_back_of(self, prepared: Prepared, journal: Journal) -> FallBack:
         model = prepared.model
 
-        def fall_back(request: Progress) -> Coordinator | None:
+        def fall_back(request: Progress, last_chance: bool) -> Coordinator | None:
             nonlocal model
-            if not (pool := self.catalog.fall_back(request, model, prepared.traits)):
+            if not (pool := self.catalog.fall_back(request, model, prepared.traits, last_chance)):
                 return None
-            model = pool.model  # whose weights may begin the answer, and must then end it
+            model = pool.model
             journal.system_fingerprint = model.system_fingerprint
             return pool.coordinator
 
@@ -145,7 +146,7 @@ class Intake:
     async def _prepare(self, asked: Asked, offer: Offer, origin: Origin) -> Prepared:
         arrival = next(self._arrivals)
         rooms = {
-            name: _Room(largest.capacity, largest.link.block_size)
+            name: _Room(largest.capacity, largest.link.block_size, bool(pool.dispatcher.usable))
             for name, pool in offer.pools.items()
             if (largest := pool.dispatcher.largest)
         }
@@ -182,7 +183,7 @@ def _refuse_early(offer: Offer, call: Sequence[Asked], origin: Origin, journal: 
     tenant = origin.caller.tenant
     tenant.check(time.monotonic(), len(call))
     pools = [offer.pools[name] for name in sorted(pools_open_to(offer.rules, tenant.name))]
-    staffed = [pool for pool in pools if pool.dispatcher.usable]
+    staffed = [pool for pool in pools if pool.dispatcher.largest]
     for tried, pool in enumerate(staffed, 1):
         try:
             _check_queue(pool, call[0], origin, len(call) if len(staffed) == 1 else 1)
@@ -209,7 +210,9 @@ def _read(asked: Asked, origin: Origin, offer: Offer, rooms: Mapping[str, _Room]
     request = validate(asked, model, largest, caller.output_limit)
     conversation = _conversation(asked, request, origin) if offer.rules else b""
     traits = Traits(caller.tenant.name, len(request.prompt_ids), request.max_tokens, conversation)
-    name = choose_pool(offer.rules, traits, rooms)
+    staffed = [name for name, room in rooms.items() if room.staffed]
+    if (name := choose_pool(offer.rules, traits, staffed)) not in staffed:
+        name = choose_pool(offer.rules, traits, rooms)
     if name not in able:  # the rules have changed since the stream began
         name = next(iter(rooms), able[0])
     pool, room = offer.pools[name], rooms.get(name)

@@ -40,6 +40,12 @@ class LinkChecks:
             _log(pair, verdict)
         self.order()
 
+    def given_up(self, pair: Pair) -> None:
+        """For a link whose hand-offs keep failing."""
+        assert pair.verdict
+        _log(pair, pair.verdict)
+        self.order()
+
 
 def peer_of(worker: Worker) -> fleet_pb2.Peer:
     return fleet_pb2.Peer(worker_id=worker.id, boot_id=worker.boot_id, address=worker.address)

@@ -69,6 +69,9 @@ class StepCost(NamedTuple):
 TYPICAL_CPU = StepCost(7.5e-3, 6e-4, 5e-4, 1e-6, 2.5e-7)
 TYPICAL_GPU = StepCost(6e-3, 1.2e-5, 2e-5, 4.6e-8, 1e-9)
 
+_TYPICAL_CPU_WEIGHT_BYTES, _TYPICAL_GPU_WEIGHT_BYTES = 270e6, 16e9
+_SLOW_GPU = 10  # times the typical one's time
+
 KEPT_STEPS = 8  # of each kind
 HALF_LIFE_STEPS = 500
 OLD_WEIGHT = 0.02  # an old step still decides what no newer one can, such as a large batch's cost after a quiet night
@@ -77,6 +80,13 @@ OUTLIER = 0.15  # a step that misses the fit by a larger share than this pulls n
 
 KEPT_PERIODS = 60
 SHORTEST_PERIOD_S = 0.25
+
+
+def feared_cost(weight_bytes: int, *, on_gpu: bool) -> StepCost:
+    """A high guess, for a worker that has timed no step yet."""
+    if on_gpu:
+        return StepCost(*(_SLOW_GPU * max(weight_bytes / _TYPICAL_GPU_WEIGHT_BYTES, 1) * term for term in TYPICAL_GPU))
+    return StepCost(*(max(weight_bytes / _TYPICAL_CPU_WEIGHT_BYTES, 1) * term for term in TYPICAL_CPU))
 
 
 class CostFit:

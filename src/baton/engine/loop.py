@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
 from baton.core.batcher import Batcher
 from baton.core.constraint import ConstraintFactory
-from baton.core.cost import Shape
+from baton.core.cost import TYPICAL_CPU, Shape, StepCost
 from baton.core.events import News
+from baton.core.plan import StepPlan
 from baton.core.steps import Step
+from baton.pulse import Pulse
 
 if TYPE_CHECKING:  # a worker answers health checks before it imports torch
     from baton.engine.runner import Launched, Runner
@@ -18,6 +21,7 @@ Command = Callable[[Batcher], None]
 
 
 class _InFlight(NamedTuple):
+    plan: StepPlan
     launched: "Launched"
     started_s: float
     draws_s: float
@@ -28,8 +32,15 @@ class EngineLoop:
     """Other threads `post` commands. `publish` is called on the engine's thread, and must not block."""
 
     def __init__(
-        self, runner: "Runner", publish: Callable[[News], None], constraints: ConstraintFactory | None = None
+        self,
+        runner: "Runner",
+        publish: Callable[[News], None],
+        constraints: ConstraintFactory | None = None,
+        feared_cost: StepCost = TYPICAL_CPU,
     ) -> None:
+        """`feared_cost` says what a step may take until the batcher has learned better."""
+        self.pulse = Pulse("the engine")
+        self._feared_cost = feared_cost
         self._runner = runner
         self._publish = publish
         self._batcher = Batcher(runner.block_count, runner.limits, constraints)
@@ -54,12 +65,17 @@ class EngineLoop:
     def run(self) -> None:
         while not self._stopped:
             if not self.iterate():
-                self._commands.get()(self._batcher)
+                self.pulse.rest()
+                command = self._commands.get()
+                self.pulse.beat()
+                command(self._batcher)
         self._commit()
+        self.pulse.rest()
 
     def iterate(self) -> bool:
         """Carries out the posted commands and launches a step. False if nothing can happen before the next command."""
         batcher, runner = self._batcher, self._runner
+        self.pulse.beat()
         while not self._commands.empty():
             self._commands.get()(batcher)
         started_s, thread_s = time.monotonic(), time.thread_time()
@@ -68,20 +84,33 @@ class EngineLoop:
         changed = self._tell(only_events=plan is not None)
         if plan is None:
             return self._commit() or changed
+        self._beat_for(plan)
         runner.forward(plan, runner.threads)
         self._commit()
+        self.pulse.beat()
         drawing_s = time.monotonic()
         draws = batcher.draws()
         draws_s = time.monotonic() - drawing_s
-        self._in_flight = _InFlight(runner.sample(draws), max(started_s, self._last_ended_s), draws_s, thread_s)
+        self._beat_for(plan)
+        self._in_flight = _InFlight(plan, runner.sample(draws), max(started_s, self._last_ended_s), draws_s, thread_s)
         if not runner.overlaps:
             self._commit()
         return True
+
+    def _beat_for(self, plan: StepPlan) -> None:
+        plans = (plan, self._in_flight.plan) if self._in_flight else (plan,)  # a launch may wait for the step before
+        self.pulse.beat(partial(self._expected_s, plans), on_device=self._runner.overlaps)
+
+    def _expected_s(self, plans: tuple[StepPlan, ...]) -> float:
+        """Called on the watchdog's thread. Neither a plan nor a cost is ever changed."""
+        cost = self._batcher.pace.cost or self._feared_cost
+        return sum(cost.step_s(Shape.of(plan)) for plan in plans)
 
     def _commit(self) -> bool:
         step, self._in_flight = self._in_flight, None
         if step is None:
             return False
+        self._beat_for(step.plan)
         work = self._batcher.commit(step.launched.wait())  # the only line that waits for the device
         self._last_ended_s = time.monotonic()
         if work.paced:

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton.pulse import Pulse
+
 
 class TransferError(Exception):
     """A read has failed, and nothing more will be written to its destination."""
@@ -25,6 +27,7 @@ class Transport(Protocol):
 
     name: str
     metadata: bytes  # what a peer needs in order to read this pool
+    pulses: Sequence[Pulse]  # of its threads
 
     def serving(self) -> AbstractContextManager[None]:
         """Held by the side being read while a hand-off is open: over TCP a read advances only if that side polls."""

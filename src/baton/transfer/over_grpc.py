@@ -10,6 +10,7 @@ import grpc
 import torch
 from torch import Tensor
 
+from baton.pulse import Pulse
 from baton.rpc.late_services import LateServices
 from baton.rpc.membership import Membership
 from baton.rpc.stubs.transfer_pb2 import ReadBlocksRequest, ReadBlocksResponse
@@ -27,7 +28,7 @@ class PoolBytes:
 
     def __init__(self, pool: Tensor) -> None:
         self._thread = PoolThread(pool, "transfer")
-        self._rows = self._thread.rows
+        self._rows, self.pulse = self._thread.rows, self._thread.pulse
 
     async def load(self, blocks: Sequence[int], start: int, end: int) -> bytes:
         def read() -> bytes:
@@ -64,6 +65,7 @@ class GrpcTransport(TransferServiceServicer):
         self._pool = describe(self.name, pool)
         self.metadata = self._pool.SerializeToString()
         self._bytes = PoolBytes(pool)
+        self.pulses: Sequence[Pulse] = (self._bytes.pulse,)
         self._boot_id, self._membership = boot_id, membership
         self._loop = asyncio.get_running_loop()
         self._channels: dict[str, grpc.aio.Channel] = {}  # by boot id

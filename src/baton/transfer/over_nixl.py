@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import structlog
 from torch import Tensor
 
+from baton.pulse import Pulse
 from baton.rpc.stubs.transfer_pb2 import PoolMetadata
 from baton.transfer.blocks import Run, check_read, merge, running_future
 from baton.transfer.interface import Source, TransferError
@@ -49,6 +50,8 @@ class NixlTransport:
         self._hand_offs = 0
         self._closed = False
         self._wake = threading.Event()
+        self._pulse = Pulse("the transfer thread")
+        self.pulses: Sequence[Pulse] = (self._pulse,)
 
         started: Future[PoolMetadata] = Future()
         self._thread = threading.Thread(target=self._run, args=(pool, boot_id, started), name="transfer", daemon=True)
@@ -115,6 +118,7 @@ class NixlTransport:
         leaving: set[str] = set()
         give_up_at = math.inf
         while True:
+            self._pulse.beat()
             self._wake.clear()
             with self._lock:
                 asked, self._asked = self._asked, []

@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from baton.pulse import Pulse
+
 T = TypeVar("T")
 
 
@@ -17,6 +19,7 @@ class PoolThread:
         # A stream of its own: on the engine's, each copy would wait for the steps that are queued.
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None  # type: ignore[no-untyped-call]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self.pulse = Pulse(f"the {name} thread")
 
     async def run(self, work: Callable[[], T]) -> T:
         """Returns when the device has done the work. Cancelling the wait does not stop work that has begun."""
@@ -33,4 +36,11 @@ class PoolThread:
             finally:
                 self._stream.synchronize()
 
-        return await asyncio.wrap_future(self._thread.submit(fenced))
+        def watched() -> T:
+            self.pulse.beat(on_device=self._stream is not None)
+            try:
+                return fenced()
+            finally:
+                self.pulse.rest()
+
+        return await asyncio.wrap_future(self._thread.submit(watched))

@@ -44,7 +44,7 @@ class Worker:
     @property
     def link_check_s(self) -> float:
         """How long either side of a link check waits for the other."""
-        return min(self.lease_term_s, LONGEST_LINK_CHECK_S)
+        return min(2 * self.lease_term_s, LONGEST_LINK_CHECK_S)
 
     async def ask(self, question: Callable[[Batcher], T]) -> T:
         """Waits for the engine's thread, and so for the running step. Cancelling the wait loses only the answer."""

@@ -12,10 +12,12 @@ from baton_scheduler.policy.fleet import Fleet, Tuning
 from baton_scheduler.policy.lines import Ticket
 from baton_scheduler.policy.links import Links, Pair, Verdict
 from baton_scheduler.policy.placement import Site
-from baton_scheduler.policy.progress import MAX_FAILURES, Begun, Placement, Progress
+from baton_scheduler.policy.progress import Begun, Placement, Progress
 from baton_scheduler.policy.rules import QueueRules
+from baton_scheduler.policy.suspects import Suspects
 from baton_scheduler.policy.tenants import Tenant
 from baton_scheduler.policy.turns import Go, Preempt, Turns
+from baton_scheduler.policy.vacancy import Vacancy
 from baton_scheduler.policy.workers import Worker, WorkerState
 
 LOOK_AGAIN_S = 0.01  # at a blocked queue, when only the workers' reports of their load can have changed
@@ -68,6 +70,9 @@ class Dispatcher:
         self._admission = Admission(fleet, self.rules)
         self._queue = self._admission.queue
         self._turns = Turns(fleet, self.rules, self._queue, self._admission.shares)
+        self._suspects = Suspects(fleet)
+        self._vacancy = Vacancy(fleet, self.rules.worker_wait_s)
+        self._stranded: set[Ticket] = set()  # that the queue has found no worker able to hold
         self._anonymous = Tenant("default")
         self._requests: dict[str, Progress] = {}
         self._tickets: dict[str, Ticket] = {}
@@ -95,6 +100,8 @@ class Dispatcher:
     def next_wake_s(self) -> float | None:
         first = self._queue.next_to_expire
         wake_s = min(first.expires_s if first else math.inf, self._look_s if self._look_owed else math.inf)
+        if self._requests:
+            wake_s = min(wake_s, self._vacancy.until_s)
         return wake_s if wake_s < math.inf else None
 
     @property
@@ -111,7 +118,13 @@ class Dispatcher:
 
     @property
     def largest(self) -> Worker | None:
-        return self.fleet.largest
+        """While no worker is usable, the one whose successor is waited for."""
+        return self.fleet.largest or self._vacancy.left_by
+
+    @property
+    def stranded(self) -> list[Ticket]:
+        """The requests that wait for a worker's successor."""
+        return self._too_long() if self._vacancy.left_by else []
 
     @property
     def serving(self) -> bool:
@@ -145,9 +158,10 @@ class Dispatcher:
         begun: Collection[Begun] = (),
     ) -> Ticket:
         """`block_size` is that of the record's hashes. The ticket is only for another dispatcher's `adopt`."""
-        if not self.usable:
-            raise NoWorker(self.fleet.why_no_worker())
         self._now_s = now_s
+        self._review_vacancy(now_s)
+        if not self.largest:
+            raise NoWorker(self.fleet.why_no_worker())
         request = Progress(record, block_size, begun)
         ticket, displaced = self._admission.enter(request, tenant or self._anonymous, _or_never(deadline_s), now_s)
         self._requests[ticket.id], self._tickets[ticket.id] = request, ticket
@@ -157,7 +171,7 @@ class Dispatcher:
         return ticket
 
     def adopt(self, stranded: Ticket, now_s: float) -> Ticket:
-        """Goes on with a request that another dispatcher has ended with NoWorker."""
+        """Goes on with a request that another dispatcher has abandoned, or ended with NoWorker."""
         self._now_s = now_s
         ticket = self._admission.adopt(stranded, now_s)
         self._requests[ticket.id], self._tickets[ticket.id] = ticket.progress, ticket
@@ -168,7 +182,7 @@ class Dispatcher:
         if request := self._requests.get(request_id):
             for placement in list(request.placements.values()):
                 placement.prefilled = True  # nobody is left to wait for the report
-                request.wait_again(placement.choices, failed=False)  # in case it is adopted
+                request.waiting.update(placement.choices)  # in case it is adopted
                 self._withdraw(request, placement, tuple(placement.choices))
             self._forget(request_id, completed=False)
 
@@ -183,6 +197,7 @@ class Dispatcher:
 
     def join(self, worker: Worker) -> None:
         self.fleet.join(worker)
+        self._stranded.clear()
         self.look_again()
 
     def link_checked(self, reader: Worker, verdict: Verdict, now_s: float) -> Pair | None:
@@ -193,7 +208,8 @@ class Dispatcher:
     def drain(self, worker: Worker) -> None:
         """It keeps the work that it has, and gets no more."""
         self.fleet.drain(worker)
-        self._fail_stranded(f"{worker.id} is draining")
+        self._vacancy.open_for(worker)
+        self.look_again()
 
     def leave(self, worker: Worker) -> None:
         self.fleet.leave(worker)
@@ -201,7 +217,8 @@ class Dispatcher:
         for request in list(self._requests.values()):
             for placement in list(request.placements.values()):
                 self._take_back(worker, placement.attempt, (), "worker_lost", f"the worker {how}")
-        self._fail_stranded(f"{worker.id} {how}")
+        self._vacancy.open_for(worker)
+        self.look_again()
 
     def prefilled(self, worker: Worker, attempt: Attempt) -> bool:
         """Whether the report is about a current attempt, here and in `handed_off`."""
@@ -218,6 +235,7 @@ class Dispatcher:
         if placement is None or worker is not placement.decode:
             return False
         placement.note_decoding()
+        self.links.handed_off(placement.prefill, worker)
         self.look_again()
         return True
 
@@ -243,9 +261,13 @@ class Dispatcher:
 
     def returned(
         self, worker: Worker, attempt: Attempt, choices: Sequence[int], *, preempted: bool, reason: str
-    ) -> None:
-        """No `choices` means all."""
+    ) -> Pair | None:
+        """No `choices` means all. Returns the link that this takes out of use, which then awaits a check."""
+        _, placement = self._find(attempt)
         self._take_back(worker, attempt, choices, "preempted" if preempted else "failed", reason)
+        if preempted or placement is None or placement.decoding:
+            return None
+        return self.links.hand_off_failed(placement.prefill, placement.decode, reason, self._now_s)
 
     def is_current(self, attempt: Attempt) -> bool:
         return self._find(attempt)[1] is not None
@@ -258,6 +280,7 @@ class Dispatcher:
         self._now_s = now_s
         admission = self._admission
         admission.shares.review(now_s)
+        self._review_vacancy(now_s)
         while refusal := admission.expired(now_s):
             self._fail(refusal[0].id, refusal[1])
         self._look_owed = self._queue.count > 0 and now_s < self._look_s
@@ -265,7 +288,7 @@ class Dispatcher:
             self._take_turns(now_s)
             self._look_s = now_s + LOOK_AGAIN_S
             self._look_owed = bool(self._queue.count and self._next.starts)
-        admission.forecaster.note_queue(now_s, waiting=self._queue.count > 0)
+        admission.forecaster.note_queue(now_s, waiting=bool(self._queue.count and self.usable))
         step_tokens = admission.shares.shield.prompt_tokens if admission.shares.shield else None
         if tunings := self.fleet.tune(now_s, step_tokens=step_tokens):
             self._next.tunings.extend(tunings)
@@ -274,21 +297,42 @@ class Dispatcher:
         return decision
 
     def _take_turns(self, now_s: float) -> None:
+        self._suspects.review(now_s)
+        if not self.fleet.longest_sequence and self._vacancy.left_by:
+            return
+        for suspect, cell in self._suspects.cells():
+            self._isolate(suspect, cell, now_s)
+        aside = self._stranded | self._suspects.held
         # Cancels are carried out before starts, so preemption must wait for the next look once anything has started.
-        while move := self._turns.next_move(now_s, may_preempt=not self._next.starts):
+        while move := self._turns.next_move(now_s, aside, may_preempt=not self._next.starts):
             if isinstance(move, Go):
-                ticket, need, site, rank = move
-                self._admission.start(ticket, rank.priority, now_s)
-                record = ticket.progress.place(need, site)
-                self._next.starts.append(Start(record if record.rank == rank else replace(record, rank=rank), site))
-                self._admission.update(ticket, now_s)
+                self._start(move, now_s)
             elif isinstance(move, Preempt):
                 for request_id in {placement.attempt.request_id for placement in move.victims}:
                     self._tickets[request_id].preemptions += 1
                 for placement in move.victims:
                     self._preempt(placement, move.claimant)
+            elif self._vacancy.left_by:
+                self._stranded.add(move.ticket)
+                aside.add(move.ticket)
             else:
                 self._fail(move.ticket.id, NoWorker("the workers that could hold this request have left"))
+
+    def _start(self, go: Go, now_s: float) -> None:
+        ticket, need, site, rank = go
+        self._admission.start(ticket, rank.priority, now_s)
+        record = ticket.progress.place(need, site)
+        self._next.starts.append(Start(record if record.rank == rank else replace(record, rank=rank), site))
+        self._admission.update(ticket, now_s)
+
+    def _isolate(self, suspect: Ticket, cell: Worker, now_s: float) -> None:
+        request = suspect.progress
+        for other_id in dict.fromkeys(attempt.request_id for attempt in (*cell.prompts, *(a for a, _ in cell.streams))):
+            if other_id != suspect.id and (other := self._requests.get(other_id)):
+                for attempt in [placement.attempt for placement in other.placements.values()]:
+                    self._take_back(cell, attempt, (), "preempted", "a request that keeps failing is tried alone")
+        while suspect.waiting and (site := self.fleet.in_isolation(need := request.next_need(), cell)):
+            self._start(Go(suspect, need, site, request.record.rank._replace(priority=suspect.priority)), now_s)
 
     def _preempt(self, placement: Placement, claimant: Ticket) -> None:
         ticket = self._tickets[placement.attempt.request_id]
@@ -300,11 +344,14 @@ class Dispatcher:
         request = self._requests.get(attempt.request_id)
         return request, None if request is None else request.placements.get(attempt.number)
 
-    def _fail_stranded(self, why: str) -> None:
-        for ticket in list(self._queue):
-            if not self.fleet.can_hold(ticket.progress.next_need()):
-                self._fail(ticket.id, NoWorker(f"{why}, and no other worker can take this request"))
-        self.look_again()
+    def _too_long(self) -> list[Ticket]:
+        return [ticket for ticket in self._queue if not self.fleet.can_hold(ticket.progress.next_need())]
+
+    def _review_vacancy(self, now_s: float) -> None:
+        if (gone := self._vacancy.left_by) and self._vacancy.review(now_s):
+            wait = f"--worker-wait, which is {self.rules.worker_wait_s:g} s"
+            for ticket in self._too_long():
+                self._fail(ticket.id, NoWorker(f"{gone.id} has gone, and no worker took its place within {wait}"))
 
     def _take_back(self, worker: Worker, attempt: Attempt, choices: Sequence[int], cause: Cause, reason: str) -> None:
         request, placement = self._find(attempt)
@@ -329,12 +376,13 @@ class Dispatcher:
 
     def _retry(self, request: Progress, placement: Placement, choices: Collection[int], cause: Cause, why: str) -> None:
         self._withdraw(request, placement, choices)
-        request.wait_again(choices, failed=cause in ("worker_lost", "failed"))
+        request.waiting.update(choices)
         self._changed(request)
         self._next.retries.append(Retry(placement.attempt, why, cause))
-        if request.exhausted:
-            error = AttemptsExhausted(f"the request failed {MAX_FAILURES} times, last on {why}")
-            self._fail(placement.attempt.request_id, error)
+        ticket = self._tickets[placement.attempt.request_id]
+        if cause in ("worker_lost", "failed") and (failures := self._suspects.failed(ticket, choices)):
+            problem = f"the request failed {failures} times in a row, last with a worker to itself ({why})"
+            self._fail(ticket.id, AttemptsExhausted(f"{problem}; it may be the cause, so do not send it again"))
 
     def _fail(self, request_id: str, error: RequestError) -> None:
         self.abandon(request_id)
@@ -351,7 +399,10 @@ class Dispatcher:
 
     def _forget(self, request_id: str, *, completed: bool) -> None:
         del self._requests[request_id]
-        self._admission.leave(self._tickets.pop(request_id), self._now_s, completed=completed)
+        ticket = self._tickets.pop(request_id)
+        self._admission.leave(ticket, self._now_s, completed=completed)
+        self._suspects.forget(ticket)
+        self._stranded.discard(ticket)
         self.look_again()
 
 

@@ -14,11 +14,13 @@ COPY_COST = 1 / 8  # of a token whose KV is copied
 
 def choose(need: Need, workers: Collection[Worker], itl_s: float | None, *, split: bool) -> Site | Wait:
     longest = need.known_tokens + need.tokens_left
-    decoders = [w for w in workers if (w.role == "decode" or not split) and w.capacity >= longest]
-    if not decoders:
+    able = [worker for worker in workers if worker.capacity >= longest]
+    if not able:
         return Wait.FOREVER
     if not split:
-        return _alone(need, decoders, itl_s, "colocate")
+        return _alone(need, able, itl_s, "colocate")
+    if not (decoders := [worker for worker in able if worker.role == "decode"]):
+        return _alone(need, able, itl_s, "no_decode_worker")
     links = {worker.link for worker in decoders}
     prefillers = [w for w in workers if w.role == "prefill" and w.link in links]
     prefillers = [w for w in prefillers if w.capacity > need.known_tokens and w.max_model_len >= longest]

@@ -10,7 +10,7 @@ from baton_scheduler.policy.auto import Chooser
 from baton_scheduler.policy.links import Links, Pair, Verdict
 from baton_scheduler.policy.need import Need, uncached_tokens, warmest
 from baton_scheduler.policy.outlook import Outlook
-from baton_scheduler.policy.placement import Mode, Site, Wait
+from baton_scheduler.policy.placement import Mode, Site, Wait, site_of
 from baton_scheduler.policy.progress import Placement
 from baton_scheduler.policy.roles import Roles
 from baton_scheduler.policy.room import free_share, has_room
@@ -40,10 +40,13 @@ class Fleet:
         self.targets = targets or Targets()
         self.workers: list[Worker] = []
         self.usable: list[Worker] = []  # for new requests, now or once a link is checked
+        self.has_served = False  # or could have: it has had usable workers
+        self.longest_sequence = 0  # that a worker which is not draining can hold
         self.links = Links()
         self._split = placement == "split"
         self._staying: list[Worker] = []  # not draining
         self._outlooks: list[Outlook] = []  # of those
+        self._widowed: list[Worker] = []  # that serve alone under `split`, as it has lost its last pair
         self._next_outlook = 0
         self._roles = Roles(self.targets)
         self._reviewed_s = -inf
@@ -55,8 +58,12 @@ class Fleet:
     @property
     def largest(self) -> Worker | None:
         """The worker that can take the longest new request to its end."""
-        decoders = (worker for worker in self.usable if worker.role == "decode" or not self._split)
-        return max(decoders, key=lambda worker: worker.capacity, default=None)
+        return max(self._generating(self.usable), key=lambda worker: worker.capacity, default=None)
+
+    @property
+    def all_heard_s(self) -> float:
+        """The time since which each worker that could be given work has reported."""
+        return min((worker.heard_s for worker in self._staying), default=inf)
 
     @property
     def serving(self) -> bool:
@@ -69,11 +76,14 @@ class Fleet:
     def state_of(self, worker: Worker) -> WorkerState:
         if worker.draining:
             return "draining"
-        if worker.linked or not self._split:
+        if worker.linked or not self._split or worker in self._widowed:
             return "ready"
         if worker.unchecked:
             return "checking"
         return "ready" if worker.unreachable and worker.role == "decode" else "unpaired"
+
+    def is_staying(self, worker: Worker) -> bool:
+        return worker in self._staying
 
     def why_no_worker(self) -> str:
         if self._split:
@@ -120,14 +130,30 @@ class Fleet:
     def choose(self, need: Need, now_s: float, waited_s: float = 0.0) -> Site | Wait:
         need = self._expecting(need)
         self._refresh_changed(now_s)
-        if self.placement != "auto":
-            return fixed.choose(need, self._staying, self.targets.itl_s, split=self._split)
-        return Chooser(need, self._outlooks, self.links, self.targets, now_s).choose(waited_s)
+        outlooks = [outlook for outlook in self._outlooks if not outlook.worker.isolated]
+        if self.placement == "auto":
+            site = Chooser(need, outlooks, self.links, self.targets, now_s).choose(waited_s)
+        else:
+            site = fixed.choose(need, [outlook.worker for outlook in outlooks], self.targets.itl_s, split=self._split)
+        return Wait.FOR_ROOM if site is Wait.FOREVER and self.can_hold(need) else site
+
+    def to_isolate(self, need: Need) -> Worker | None:
+        """The worker that has least to lose, unless half of the fleet is isolated already."""
+        free = [worker for worker in self._staying if not worker.isolated]
+        if len(self._staying) - len(free) >= max(len(self._staying) // 2, 1):
+            return None
+        able = (worker for worker in free if worker.capacity >= need.known_tokens + need.tokens_left)
+        return min(able, key=lambda worker: (worker.sequences + len(worker.prompts), worker.running), default=None)
+
+    def in_isolation(self, need: Need, cell: Worker) -> Site | None:
+        """None while the request's other choices fill the worker."""
+        need = self._expecting(need)
+        return site_of(need, cell, cell, self.placement, "isolated") if has_room(cell, need, None) else None
 
     def victims(self, need: Need, running: Iterable[Placement]) -> list[Placement]:
         """The first few of `running`, all on one worker, whose removal makes room. They are taken to be removed."""
         need = self._expecting(need)
-        holders = self._holders(need)
+        holders = [worker for worker in self._holders(need) if not worker.isolated]
         if need.gives_way:
             holders = [worker for worker in holders if not self.is_kept_from_floods(worker, need)]
         # One that has room was passed over for another reason, such as a link that awaits its check.
@@ -159,7 +185,7 @@ class Fleet:
         return prefills and any(holder.role == "decode" for holder in self._holders(need))
 
     def can_hold(self, need: Need) -> bool:
-        return bool(self._holders(need))
+        return self.longest_sequence >= need.known_tokens + need.tokens_left
 
     def cost_s(self, need: Need) -> float:
         """The worker-seconds that it is expected to take."""
@@ -184,7 +210,7 @@ class Fleet:
 
     def room_share(self) -> float:
         """The share of the room for streams that is free."""
-        decoders = [worker for worker in self._staying if worker.role == "decode" or not self._split]
+        decoders = self._generating(self._staying)
         return sum(free_share(worker, self.targets.itl_s) for worker in decoders) / len(decoders) if decoders else 0.0
 
     def _expecting(self, need: Need) -> Need:
@@ -192,7 +218,11 @@ class Fleet:
 
     def _holders(self, need: Need) -> list[Worker]:
         longest = need.known_tokens + need.tokens_left
-        return [w for w in self._staying if (w.role == "decode" or not self._split) and w.capacity >= longest]
+        return self._generating([worker for worker in self._staying if worker.capacity >= longest])
+
+    def _generating(self, workers: list[Worker]) -> list[Worker]:
+        """Under `split`, a prefill worker generates only for want of a decode worker."""
+        return [worker for worker in workers if worker.role == "decode" or not self._split] or workers
 
     def _refresh_changed(self, now_s: float) -> None:
         for outlook in [outlook for outlook in self._outlooks if outlook.changes != outlook.worker.changes]:
@@ -231,7 +261,11 @@ class Fleet:
 
     def _find_usable(self) -> None:
         self._staying = [worker for worker in self.workers if not worker.draining]
-        self.usable = [w for w in self._staying if not self._split or w.linked or w.unchecked or w.unreachable]
+        paired = [w for w in self._staying if not self._split or w.linked or w.unchecked or w.unreachable]
+        self._widowed = self._generating(self._staying) if self.has_served and not paired else []
+        self.usable = paired or self._widowed
+        self.has_served |= bool(paired)
+        self.longest_sequence = max((worker.capacity for worker in self._staying), default=0)
         staying = set(self._staying)
         self._outlooks = [outlook for outlook in self._outlooks if outlook.worker in staying]
         self._untold = {outlook: None for outlook in self._untold if outlook.worker in staying}

@@ -9,6 +9,7 @@ from baton_scheduler.policy.workers import Worker
 
 FIRST_RETRY_S = 2.0  # doubles with each failure
 LONGEST_RETRY_S = 60.0
+MAX_FAILED_HAND_OFFS = 2  # in a row
 MAX_SHOWN = 256  # the number of pairs grows with the square of the fleet's size
 
 PairState = Literal["failed", "slow", "unchecked", "ok"]  # the worst first
@@ -29,6 +30,7 @@ class Pair:
     decode: Worker
     verdict: Verdict | None = None
     retry_in_s: float = 0.0  # after its last failure
+    failed_hand_offs: int = 0  # since the last good one. A check that passes proves less.
 
     @property
     def in_use(self) -> bool:
@@ -128,14 +130,34 @@ class Links:
         pair = self._finish(decode)
         if pair is None or pair.prefill not in self._pairs.get(decode, {}):
             return None
-        pair.verdict, self._overview = verdict, None
-        if not pair.in_use:
-            return pair
-        _file(pair)
-        if verdict.failure:
-            pair.retry_in_s = min(max(2 * pair.retry_in_s, FIRST_RETRY_S), LONGEST_RETRY_S)
-            self._retry_at_s[pair] = now_s + pair.retry_in_s
+        self._judge(pair, verdict, now_s)
         return pair
+
+    def handed_off(self, source: Worker, reader: Worker) -> None:
+        if pair := self._working(source, reader):
+            pair.failed_hand_offs, pair.retry_in_s = 0, 0.0
+
+    def hand_off_failed(self, source: Worker, reader: Worker, reason: str, now_s: float) -> Pair | None:
+        """The pair, if this takes it out of use until it passes another check."""
+        if not (pair := self._working(source, reader)):
+            return None
+        pair.failed_hand_offs += 1
+        if pair.failed_hand_offs < MAX_FAILED_HAND_OFFS:
+            return None
+        self._judge(pair, Verdict(failure=f"{pair.failed_hand_offs} hand-offs in a row failed, last: {reason}"), now_s)
+        return pair
+
+    def _working(self, source: Worker, reader: Worker) -> Pair | None:
+        pair = self._pairs.get(reader, {}).get(source)
+        return pair if pair and pair.state in ("ok", "slow") else None
+
+    def _judge(self, pair: Pair, verdict: Verdict, now_s: float) -> None:
+        pair.verdict, self._overview = verdict, None
+        if pair.in_use:
+            _file(pair)
+            if verdict.failure:
+                pair.retry_in_s = min(max(2 * pair.retry_in_s, FIRST_RETRY_S), LONGEST_RETRY_S)
+                self._retry_at_s[pair] = now_s + pair.retry_in_s
 
     def _unpair(self, worker: Worker) -> None:
         self._overview = None

@@ -25,6 +25,7 @@ Kind = Literal[
     "decoders_full",
     "no_decode_worker",
     "slow_link",
+    "isolated",
 ]
 
 _REASONS: dict[Kind, str] = {
@@ -40,6 +41,7 @@ _REASONS: dict[Kind, str] = {
     "decoders_full": "the decode workers are full, so the prefill worker generates",
     "no_decode_worker": "no decode worker can hold the request, so the prefill worker generates",
     "slow_link": "the link is too slow for this prompt, so the prefill worker generates",
+    "isolated": "its attempts keep failing, so it has a worker to itself",
 }
 
 

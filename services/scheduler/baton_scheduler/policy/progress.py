@@ -10,8 +10,6 @@ from baton_scheduler.policy.placement import Site
 from baton_scheduler.policy.room import blocks_to_start
 from baton_scheduler.policy.workers import Stream, Worker
 
-MAX_FAILURES = 3  # of a choice; a request that keeps killing workers must not take the whole fleet with it
-
 
 class Begun(NamedTuple):
     """A choice of a resumed request. At least one of its choices has not ended."""
@@ -62,7 +60,6 @@ class Progress:
         self.placements: dict[int, Placement] = {}  # by attempt number
         self.attempts = 0
         self._block_size = block_size
-        self._failures = [0 for _ in record.choices]
 
     @property
     def over(self) -> bool:
@@ -71,10 +68,6 @@ class Progress:
     @property
     def output_tokens(self) -> int:
         return len(self.record.prompt_ids) + sum(map(len, self.emitted)) - self.prompt_tokens
-
-    @property
-    def exhausted(self) -> bool:
-        return max(self._failures) >= MAX_FAILURES
 
     def next_need(self) -> Need:
         choices = self._next_choices()
@@ -118,11 +111,6 @@ class Progress:
             placement.prefill.end_prompt(placement.attempt)
             placement.decode.promised.pop(placement.attempt, None)
             del self.placements[placement.attempt.number]
-
-    def wait_again(self, choices: Collection[int], *, failed: bool) -> None:
-        self.waiting.update(choices)
-        for choice in choices:
-            self._failures[choice] += failed
 
     def _stream(self, choice: int, need: Need, site: Site) -> Stream:
         emitted = self.emitted[choice]

@@ -18,6 +18,7 @@ class QueueRules:
     policy: Policy = SchedulerSettings.scheduling_policy
     short_share: float = SchedulerSettings.short_request_share
     short_tokens: int = SchedulerSettings.short_request_tokens
+    worker_wait_s: float = SchedulerSettings.worker_wait
 
     @classmethod
     def of(cls, settings: SchedulerSettings) -> "QueueRules":
@@ -28,6 +29,7 @@ class QueueRules:
             settings.scheduling_policy,
             settings.short_request_share,
             settings.short_request_tokens,
+            settings.worker_wait,
         )
 
     @property

@@ -1,6 +1,6 @@
 """Which waiting request is offered to the workers next, which may pass it, and for which others are preempted."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -47,8 +47,8 @@ class Turns:
         self._overtakings = 0  # starts since an aged request last had one, while one was waiting
         self._claimant: Ticket | None = None  # for which room has just been made
 
-    def next_move(self, now_s: float, *, may_preempt: bool) -> Go | Preempt | Stranded | None:
-        """Each is to be carried out before the next is asked for."""
+    def next_move(self, now_s: float, aside: Container[Ticket], *, may_preempt: bool) -> Go | Preempt | Stranded | None:
+        """Each is to be carried out before the next is asked for. Those set `aside` neither move nor hold others up."""
         if not self._queue.lines:
             return None
         short_held, long_held = self._shares.held() if self._rules.short_share else (0.0, 0.0)
@@ -56,7 +56,7 @@ class Turns:
         head = next(in_order(self._queue.lines))
         overdue = most_overdue(self._queue.lines, head, now_s - self._rules.aged_s, only_short=only_short)
         blocked: list[Ticket] = []
-        for ticket in self._candidates(overdue, only_short, short_first=short_held < self._rules.short_share):
+        for ticket in self._candidates(overdue, aside, only_short, short_first=short_held < self._rules.short_share):
             if blocked and not _is_shorter(ticket, blocked[-1]):
                 continue
             need = self._need_of(ticket, now_s)
@@ -70,7 +70,7 @@ class Turns:
             if site is Wait.FOREVER:
                 return Stranded(ticket)
             if site is Wait.FOR_ROOM:  # nothing passes it, or small requests would starve a large one
-                if need.gives_way and (go := self._past_a_flood(only_short, now_s)):
+                if need.gives_way and (go := self._past_a_flood(aside, only_short, now_s)):
                     self._note_start(go.ticket, overdue, blocked, now_s)
                     return go
                 break
@@ -80,24 +80,26 @@ class Turns:
         else:
             if blocked:
                 return None
-        return self._claim(now_s) if may_preempt else None
+        return self._claim(aside, now_s) if may_preempt else None
 
-    def _candidates(self, overdue: Ticket | None, only_short: bool, *, short_first: bool) -> Iterator[Ticket]:
-        if self._claimant and not self._claimant.waiting:
+    def _candidates(
+        self, overdue: Ticket | None, aside: Container[Ticket], only_short: bool, *, short_first: bool
+    ) -> Iterator[Ticket]:
+        if self._claimant and (not self._claimant.waiting or self._claimant in aside):
             self._claimant = None
         if self._claimant:
             yield self._claimant
-        if overdue and self._overtakings >= AGED_TURN - 1:
+        if overdue and overdue not in aside and self._overtakings >= AGED_TURN - 1:
             yield overdue
         if only_short or short_first:
-            yield from islice(in_order(self._queue.lines, only_short=True), LOOKAHEAD)
+            yield from islice(_but(aside, in_order(self._queue.lines, only_short=True)), LOOKAHEAD)
         if not only_short:
-            yield from islice(in_order(self._queue.lines), LOOKAHEAD)
+            yield from islice(_but(aside, in_order(self._queue.lines)), LOOKAHEAD)
 
-    def _past_a_flood(self, only_short: bool, now_s: float) -> Go | None:
+    def _past_a_flood(self, aside: Container[Ticket], only_short: bool, now_s: float) -> Go | None:
         """The room on prefill workers is not for a flood, so others may take it while the flood waits."""
         others = [line for line in self._queue.lines if not self._shares.floods(line, now_s)]
-        if (ticket := next(in_order(others, only_short=only_short), None)) is None:
+        if (ticket := next(_but(aside, in_order(others, only_short=only_short)), None)) is None:
             return None
         need = ticket.progress.next_need()
         site = self._fleet.choose(need, now_s, now_s - ticket.since_s)
@@ -127,8 +129,8 @@ class Turns:
         gives_way = self._shares.shield is not None and self._shares.floods(ticket.line, now_s)
         return replace(need, gives_way=True) if gives_way else need
 
-    def _claim(self, now_s: float) -> Preempt | None:
-        firsts = (line.waiting[0] for line in self._queue.lines)
+    def _claim(self, aside: Container[Ticket], now_s: float) -> Preempt | None:
+        firsts = _but(aside, (line.waiting[0] for line in self._queue.lines))
         claimants = sorted((ticket for ticket in firsts if self._shares.may_claim(ticket, now_s)), key=turn)
         for claimant in claimants[:CLAIMANTS]:
             claimant.next_claim_s = now_s + CLAIM_PAUSE_S
@@ -140,6 +142,10 @@ class Turns:
                 self._claimant = claimant
                 return Preempt(claimant, victims)
         return None
+
+
+def _but(aside: Container[Ticket], tickets: Iterator[Ticket]) -> Iterator[Ticket]:
+    return (ticket for ticket in tickets if ticket not in aside)
 
 
 def _rank(ticket: Ticket, need: Need, priority: int) -> Rank:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal, NamedTuple
 
 from baton.core.cost import TYPICAL_CPU, TYPICAL_GPU, StepCost
@@ -80,6 +81,9 @@ class Worker:
     cached: set[bytes] = field(default_factory=set)
     cost: StepCost | None = None
     draining: bool = False
+    heard_s: float = inf  # when that was. Infinite where no worker can fall silent, as in a simulation.
+
+    isolated: bool = False  # it is kept for one request, which is suspected of killing workers
 
     # The workers of the other role that it could share KV with, by what the check of their link has found.
     linked: set["Worker"] = field(default_factory=set, repr=False)

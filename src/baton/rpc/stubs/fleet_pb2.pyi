@@ -581,6 +581,7 @@ class Order(_message.Message):
     CHECK_LINK_FIELD_NUMBER: _builtins.int
     NO_MORE_WORK_FIELD_NUMBER: _builtins.int
     TUNE_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prefill(self) -> _record_pb2.Record:
         """Compute the prompt, sample each choice's next token, and lease the blocks to the worker that asks for them."""
@@ -597,6 +598,8 @@ class Order(_message.Message):
     def no_more_work(self) -> Global___NoMoreWork: ...
     @_builtins.property
     def tune(self) -> Global___Tune: ...
+    @_builtins.property
+    def leave(self) -> Global___Leave: ...
     def __init__(
         self,
         *,
@@ -606,12 +609,13 @@ class Order(_message.Message):
         check_link: Global___Peer | None = ...,
         no_more_work: Global___NoMoreWork | None = ...,
         tune: Global___Tune | None = ...,
+        leave: Global___Leave | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill", "tune", b"tune"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "leave", b"leave", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill", "tune", b"tune"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill", "tune", b"tune"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "check_link", b"check_link", "decode", b"decode", "leave", b"leave", "no_more_work", b"no_more_work", "order", b"order", "prefill", b"prefill", "tune", b"tune"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["prefill", "decode", "cancel", "check_link", "no_more_work", "tune"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["prefill", "decode", "cancel", "check_link", "no_more_work", "tune", "leave"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
@@ -659,6 +663,23 @@ class NoMoreWork(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NoMoreWork: _TypeAlias = NoMoreWork  # noqa: Y015
+
+@_typing.final
+class Leave(_message.Message):
+    """Drain, as after SIGTERM."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Leave: _TypeAlias = Leave  # noqa: Y015
 
 @_typing.final
 class Decode(_message.Message):
@@ -742,6 +763,90 @@ class Cancel(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
+
+@_typing.final
+class CheckAttachedRequest(_message.Message):
+    """Names the worker that asks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    boot_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        boot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckAttachedRequest: _TypeAlias = CheckAttachedRequest  # noqa: Y015
+
+@_typing.final
+class CheckAttachedResponse(_message.Message):
+    """Whether the scheduler still holds its stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTACHED_FIELD_NUMBER: _builtins.int
+    attached: _builtins.bool
+    def __init__(
+        self,
+        *,
+        attached: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attached", b"attached"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckAttachedResponse: _TypeAlias = CheckAttachedResponse  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    """From `baton drain`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    wait: _builtins.bool
+    """Answer only when it has left the fleet."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        wait: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainResponse(_message.Message):
+    """The worker gets no more work."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
 
 @_typing.final
 class GetVocabularyRequest(_message.Message):

@@ -41,6 +41,16 @@ class FleetServiceStub:
                 request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachRequest.SerializeToString,
                 response_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachResponse.FromString,
                 _registered_method=True)
+        self.CheckAttached = channel.unary_unary(
+                '/baton.internal.v1.FleetService/CheckAttached',
+                request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.CheckAttachedRequest.SerializeToString,
+                response_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.CheckAttachedResponse.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/baton.internal.v1.FleetService/Drain',
+                request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.DrainRequest.SerializeToString,
+                response_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.DrainResponse.FromString,
+                _registered_method=True)
         self.GetVocabulary = channel.unary_unary(
                 '/baton.internal.v1.FleetService/GetVocabulary',
                 request_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.GetVocabularyRequest.SerializeToString,
@@ -60,6 +70,22 @@ class FleetServiceServicer:
     def Attach(self, request_iterator, context):
         """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
         scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
+        Both sides send a message twice a second even if it is empty. The scheduler ends the call of a silent worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckAttached(self, request, context):
+        """Asked over a new connection by a worker whose stream is silent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Has a worker finish or give up its work, and exit. Fails with NOT_FOUND or FAILED_PRECONDITION unless exactly one
+        has the name, and with ABORTED if it was given up instead. The message is for people.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +112,16 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachRequest.FromString,
                     response_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.AttachResponse.SerializeToString,
+            ),
+            'CheckAttached': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAttached,
+                    request_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.CheckAttachedRequest.FromString,
+                    response_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.CheckAttachedResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=baton_dot_internal_dot_v1_dot_fleet__pb2.DrainRequest.FromString,
+                    response_serializer=baton_dot_internal_dot_v1_dot_fleet__pb2.DrainResponse.SerializeToString,
             ),
             'GetVocabulary': grpc.unary_unary_rpc_method_handler(
                     servicer.GetVocabulary,
@@ -126,6 +162,60 @@ class FleetService:
             '/baton.internal.v1.FleetService/Attach',
             baton_dot_internal_dot_v1_dot_fleet__pb2.AttachRequest.SerializeToString,
             baton_dot_internal_dot_v1_dot_fleet__pb2.AttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckAttached(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.v1.FleetService/CheckAttached',
+            baton_dot_internal_dot_v1_dot_fleet__pb2.CheckAttachedRequest.SerializeToString,
+            baton_dot_internal_dot_v1_dot_fleet__pb2.CheckAttachedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.v1.FleetService/Drain',
+            baton_dot_internal_dot_v1_dot_fleet__pb2.DrainRequest.SerializeToString,
+            baton_dot_internal_dot_v1_dot_fleet__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,13 @@ class FleetServiceStub:
     Attach: _grpc.StreamStreamMultiCallable[_fleet_pb2.AttachRequest, _fleet_pb2.AttachResponse]
     """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
     scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
+    Both sides send a message twice a second even if it is empty. The scheduler ends the call of a silent worker.
+    """
+    CheckAttached: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.CheckAttachedRequest, _fleet_pb2.CheckAttachedResponse]
+    """Asked over a new connection by a worker whose stream is silent."""
+    Drain: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.DrainRequest, _fleet_pb2.DrainResponse]
+    """Has a worker finish or give up its work, and exit. Fails with NOT_FOUND or FAILED_PRECONDITION unless exactly one
+    has the name, and with ABORTED if it was given up instead. The message is for people.
     """
     GetVocabulary: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.GetVocabularyRequest, _fleet_pb2.GetVocabularyResponse]
     """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
@@ -51,6 +58,13 @@ class FleetServiceAsyncStub(FleetServiceStub):
     Attach: _aio.StreamStreamMultiCallable[_fleet_pb2.AttachRequest, _fleet_pb2.AttachResponse]  # type: ignore[assignment]
     """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
     scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
+    Both sides send a message twice a second even if it is empty. The scheduler ends the call of a silent worker.
+    """
+    CheckAttached: _aio.UnaryUnaryMultiCallable[_fleet_pb2.CheckAttachedRequest, _fleet_pb2.CheckAttachedResponse]  # type: ignore[assignment]
+    """Asked over a new connection by a worker whose stream is silent."""
+    Drain: _aio.UnaryUnaryMultiCallable[_fleet_pb2.DrainRequest, _fleet_pb2.DrainResponse]  # type: ignore[assignment]
+    """Has a worker finish or give up its work, and exit. Fails with NOT_FOUND or FAILED_PRECONDITION unless exactly one
+    has the name, and with ABORTED if it was given up instead. The message is for people.
     """
     GetVocabulary: _aio.UnaryUnaryMultiCallable[_fleet_pb2.GetVocabularyRequest, _fleet_pb2.GetVocabularyResponse]  # type: ignore[assignment]
     """Asked before each Attach. Workers read no tokenizer, so a grammar and the reply's text cannot disagree on a token."""
@@ -68,6 +82,25 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_fleet_pb2.AttachResponse], _abc.AsyncIterator[_fleet_pb2.AttachResponse]]:
         """Lasts as long as the worker is in the fleet. When it ends, the worker drops all its work and dials again, and the
         scheduler places that work elsewhere. A worker that can never join is refused with FAILED_PRECONDITION.
+        Both sides send a message twice a second even if it is empty. The scheduler ends the call of a silent worker.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckAttached(
+        self,
+        request: _fleet_pb2.CheckAttachedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.CheckAttachedResponse, _abc.Awaitable[_fleet_pb2.CheckAttachedResponse]]:
+        """Asked over a new connection by a worker whose stream is silent."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _fleet_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.DrainResponse, _abc.Awaitable[_fleet_pb2.DrainResponse]]:
+        """Has a worker finish or give up its work, and exit. Fails with NOT_FOUND or FAILED_PRECONDITION unless exactly one
+        has the name, and with ABORTED if it was given up instead. The message is for people.
         """
 
     @_abc_1.abstractmethod
