@@ -28,6 +28,7 @@ ROWS = {
     "JSON values": ["MAX_JSON_VALUES"],
     "CPU time": ["MAX_COMPILE_S"],
     "Tokens that a client has not read": ["MAX_UNREAD"],
+    "Time in which a client": ["MAX_STALL_S"],
 }
 
 

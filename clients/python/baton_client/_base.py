@@ -13,6 +13,8 @@ from baton_client._errors import BatonError
 from baton_client._options import CallOptions
 from baton_client._tls import File, read_credentials
 
+RESUME_TIMEOUT_S = 120.0  # for a scheduler to start again, and its workers to join
+
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     # A whole reply with many choices and logprobs passes the default of 4 MiB.
     "grpc.max_receive_message_length": -1,
@@ -44,7 +46,7 @@ class BaseClient(ABC, Generic[Stub]):
         key_file: File | None = None,
         timeout: float = 600.0,
         max_retries: int = 2,
-        resume_timeout: float = 120.0,
+        resume_timeout: float | None = None,
         channel_options: Mapping[str, int | str] | None = None,
     ) -> None:
         """Connects at the first call.
@@ -59,6 +61,7 @@ class BaseClient(ABC, Generic[Stub]):
             timeout: Seconds for each call that sets none; `math.inf` for no deadline.
             max_retries: How often a call is made again while the server is overloaded or unavailable.
             resume_timeout: Seconds for which a call that broke after its admission tries to go on; 0 for not at all.
+                Unset: 120, or 0 if `max_retries` is.
             channel_options: gRPC's channel arguments, which override the client's.
         """
         if not address or address.startswith(("http://", "https://")):
@@ -67,6 +70,8 @@ class BaseClient(ABC, Generic[Stub]):
             raise ValueError("api_key must be printable ASCII, not empty and without spaces or line ends")
         if max_retries < 0:
             raise ValueError(f"max_retries is {max_retries}, but must be 0 or more")
+        if resume_timeout is None:
+            resume_timeout = RESUME_TIMEOUT_S if max_retries else 0
         if not resume_timeout >= 0:
             raise ValueError(f"resume_timeout is {resume_timeout}, but must be 0 or more seconds")
         self._address, self._credentials = address, read_credentials(tls, ca_file, cert_file, key_file)

@@ -66,5 +66,9 @@ class AttemptsExhausted(RequestError):
     reason = "ATTEMPTS_EXHAUSTED"
 
 
+class ClientStalled(RequestError):
+    reason = "CLIENT_STALLED"
+
+
 class TooMuchUnread(RequestError):
     reason = "TOO_MUCH_UNREAD"

@@ -20,6 +20,7 @@ _CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
     errors.RateLimited: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.DeadlineTooNear: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.TooMuchUnread: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.ClientStalled: grpc.StatusCode.UNAVAILABLE,  # which invites the client to resume
     errors.NoWorker: grpc.StatusCode.UNAVAILABLE,
     errors.ShuttingDown: grpc.StatusCode.UNAVAILABLE,
     # Not UNAVAILABLE, which invites a retry of a request that may be what kills the workers.

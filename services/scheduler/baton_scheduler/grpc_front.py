@@ -1,8 +1,7 @@
 """InferenceService, the public gRPC API. It decides nothing."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from baton_scheduler.grpc_access import headers_of, identify
 from baton_scheduler.grpc_errors import abort
 from baton_scheduler.grpc_messages import asked, asked_input, conclude, extend
 from baton_scheduler.grpc_parsing import parse
+from baton_scheduler.grpc_writing import Writer
 from baton_scheduler.intake import SESSION_HEADER, Origin
 from baton_scheduler.journal import Journal
 from baton_scheduler.office import Office
@@ -57,8 +57,8 @@ class InferenceService:
             return response
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
-        async with self._admit("GenerateStream", data, context) as (journal, reply, model):
-            first = True
+        writer, first = Writer(), True
+        async with self._admit("GenerateStream", data, context) as (journal, reply, model), writer.watching(reply):
             async for deltas, last in reply.updates(streaming=True):
                 response = pb.GenerateResponse(request_id=journal.request_id)
                 if first:
@@ -67,7 +67,7 @@ class InferenceService:
                     extend(response.choices.add(), delta, model)
                 if last:
                     conclude(response, journal)
-                await _sent(context.write(response))
+                await writer.send(context.write(response))
 
     async def _tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
         await identify(self._office.callers, context)
@@ -107,17 +107,10 @@ class InferenceService:
                         ("x-baton-trace-id", journal.route.trace_id),
                         ("x-baton-seed", str(journal.route.seed)),
                     )
-                    await _sent(context.send_initial_metadata(first))
+                    await Writer().send(context.send_initial_metadata(first))
                     yield journal, reply, prepared.model
         except RequestError as error:
             await abort(context, error, ids)
         except Exception:
             log.exception("request failed", **ids)
             await abort(context, RequestError("the scheduler has a fault; its log has the cause"), ids)
-
-
-async def _sent(write: Awaitable[None]) -> None:
-    try:
-        await write
-    except grpc.aio.InternalError:
-        raise asyncio.CancelledError from None  # the client has gone, and grpcio is about to cancel the task

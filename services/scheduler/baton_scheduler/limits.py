@@ -23,3 +23,5 @@ MAX_SCHEMA_CHARS = 2**19  # of a response format, and of all tools together
 MAX_REGEX_CHARS = 2**14
 MAX_ALTERNATIVES = 10_000
 MAX_COMPILE_S = 0.5  # of CPU time
+
+MAX_STALL_S = 60  # in which a client takes none of what waits for it

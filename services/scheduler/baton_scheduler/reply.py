@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
 from baton.core.request import Finish, Token
-from baton_scheduler.errors import RequestError, TooMuchUnread
+from baton_scheduler.errors import ClientStalled, RequestError, TooMuchUnread
 from baton_scheduler.resuming import ResumedChoice
 from baton_scheduler.text.parts import Said, ToolCall
 
@@ -70,7 +70,7 @@ class Reply:
 
     def end(self, error: RequestError | None) -> None:
         self._ended, self._error = True, error
-        if isinstance(error, TooMuchUnread):
+        if isinstance(error, TooMuchUnread | ClientStalled):
             self._updates.clear()
             self._unread = 0
         self._changed.set()

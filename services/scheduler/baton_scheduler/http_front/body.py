@@ -6,6 +6,7 @@ numbers may be many, and they are read by functions in Python, where the parser'
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from itertools import accumulate
@@ -25,6 +26,7 @@ MAX_NUMBER_CHARS = 400  # the largest double has 309 digits
 MAX_HELD_BYTES = 32 * MAX_REQUEST_BYTES  # of all the bodies that are being read or parsed
 SMALL_BYTES = 2**14  # parsed in less time than a thread takes to wake, and never refused for the others' sake
 SILENCE_S = 60
+WHOLE_BODY_S = 600
 SLICE_BYTES = 2**16
 
 T = TypeVar("T")
@@ -42,7 +44,7 @@ class BodyReader:
         _check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         try:
-            async for piece in _unless_silent(request.stream()):
+            async for piece in _unless_slow(request.stream()):
                 data += piece
                 self._held_bytes += len(piece)
                 _check_size(len(data))
@@ -56,14 +58,18 @@ class BodyReader:
             self._held_bytes -= len(data)
 
 
-async def _unless_silent(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def _unless_slow(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    deadline_s = time.monotonic() + WHOLE_BODY_S
     while True:
+        left_s = deadline_s - time.monotonic()
         try:
-            async with asyncio.timeout(SILENCE_S):
+            async with asyncio.timeout(min(SILENCE_S, left_s)):
                 piece = await anext(pieces)
         except StopAsyncIteration:
             return
         except TimeoutError:
+            if left_s < SILENCE_S:
+                raise BodyTooSlow(f"the body has not come whole within {WHOLE_BODY_S} s") from None
             raise BodyTooSlow(f"nothing more of the body has come for {SILENCE_S} s") from None
         yield piece
 

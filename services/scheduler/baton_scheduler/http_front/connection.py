@@ -4,10 +4,14 @@ import asyncio
 from typing import Any
 
 import h11
+import structlog
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from baton_scheduler import limits
 from baton_scheduler.errors import InvalidRequest
 from baton_scheduler.http_front.errors import error_json
+
+log = structlog.get_logger()
 
 MAX_CHUNKS = 2**16  # of one body; the largest then needs chunks of 256 bytes
 LINES_PER_TURN = 1024
@@ -45,12 +49,22 @@ class Connection(H11Protocol):
 
     conn: _Parser
     _waiting = b""
+    _stuck_bytes = 0  # that could not be sent at the last look, if none have gone since
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.conn = _Parser(h11.SERVER)
         # uvicorn starts this timer only after a reply.
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+        self._next_look = self.loop.call_later(limits.MAX_STALL_S, self._look_for_a_stall)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._next_look.cancel()
+        super().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._stuck_bytes = 0
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         if not self._waiting and data.count(b"\n") <= LINES_PER_TURN:
@@ -69,6 +83,16 @@ class Connection(H11Protocol):
             body = error_json(self.conn.refusal)
             self.transport.write(_REFUSAL % (len(body), body))
         self.transport.close()
+
+    def _look_for_a_stall(self) -> None:
+        """A write waits for a client that does not read, and so does closing, both for ever."""
+        stuck = self.transport.get_write_buffer_size() if self.flow.write_paused or self.transport.is_closing() else 0
+        if 0 < self._stuck_bytes == stuck:
+            log.info("connection cut, as its client has stopped reading")
+            self.transport.abort()
+        else:
+            self._stuck_bytes = stuck
+            self._next_look = self.loop.call_later(limits.MAX_STALL_S, self._look_for_a_stall)
 
     def _parse(self, data: bytes) -> None:
         """uvicorn's `data_received` stops the idle timer at any byte. This way only a request's whole head does."""

@@ -35,6 +35,7 @@ FAULTS = {
     "body_too_large": "client",
     "body_too_slow": "client",
     "too_much_unread": "client",
+    "client_stalled": "client",
     "rate_limited": "client",
     "deadline_too_near": "client",
     "overloaded": "overload",
