@@ -163,9 +163,12 @@ class Fuzzer(random.Random):
         return self._some(fields | penalties) | {"seed": self.getrandbits(32)}
 
     def _common(self):
-        return self._some(
-            {"n": 2, "stop": ["e", "é🦩"], "stop_token_ids": [7], "ignore_eos": True, "priority": -1}, 0.15
-        )
+        fields = {"n": 2, "stop": ["e", "é🦩"], "stop_token_ids": [7], "ignore_eos": True, "priority": -1}
+        return self._some(fields | {"resume": self._resume()}, 0.15)
+
+    def _resume(self):
+        ids = [self.randrange(49_152) for _ in range(self.choice([0, 1, 3, MAX_TOKENS]))]
+        return {"choices": [{"index": 0, "token_ids": ids} | self._some({"text_bytes": self.randrange(3)}, 0.5)]}
 
     def _schema(self, depth=2):
         if not depth:
@@ -199,7 +202,7 @@ class Fuzzer(random.Random):
                 )
             },
         ]
-        stream = self._some({"stream": True, "stream_options": {"include_usage": True}}, 0.5)
+        stream = self._some({"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}, 0.5)
         return self._copy(
             {"max_tokens": MAX_TOKENS} | self._sampling() | self._common() | stream | self.choice(formats)
         )
