@@ -15,11 +15,17 @@ x-environment: &environment
   BATON_DRAIN_TIMEOUT: ${BATON_DRAIN_TIMEOUT:-30}
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-http://jaeger:4317}
   BATON_CLUSTER_SECRET_FILE: /cluster/secret # made by whichever service starts first
+  BATON_CLUSTER_CERT_FILE: ${BATON_CLUSTER_TLS_DIR:+/etc/baton-cluster-tls/tls.crt}
+  BATON_CLUSTER_KEY_FILE: ${BATON_CLUSTER_TLS_DIR:+/etc/baton-cluster-tls/tls.key}
+  BATON_CLUSTER_CA_FILE: ${BATON_CLUSTER_TLS_DIR:+/etc/baton-cluster-tls/ca.crt}
   HF_TOKEN_PATH: /run/secrets/hf_token
   # These keep the secrets of .env from services that do not need them as variables.
   BATON_API_KEY: ""
   HF_TOKEN: ""
   GRAFANA_PASSWORD: ""
+
+x-cluster-tls: &cluster-tls
+  {type: bind, source: "${BATON_CLUSTER_TLS_DIR:-/dev/null}", target: /etc/baton-cluster-tls, read_only: true}
 
 x-healthcheck: &healthcheck
   interval: 15s
@@ -41,12 +47,12 @@ x-worker: &worker
   <<: *baton
   environment:
     <<: *environment
-    BATON_SCHEDULER_ADDRESS: scheduler:50051
+    BATON_SCHEDULER_ADDRESS: scheduler:50053
     BATON_WORKER_PORT: "50052"
     BATON_DEVICE: cuda
     BATON_GPU_LOCK_DIR: /gpus
     BATON_ALLOWED_GPUS: ${BATON_ALLOWED_GPUS:-}
-  volumes: [models:/models, kernels:/cache, gpu-claims:/gpus, cluster:/cluster]
+  volumes: [models:/models, kernels:/cache, gpu-claims:/gpus, cluster:/cluster, *cluster-tls]
   # CUDA IPC needs the same PID and IPC namespaces, and every worker to see every GPU. Each then claims one.
   # They are the host's: a container's would end with it, and after a reboot Docker may start its users before it.
   pid: host
@@ -75,6 +81,9 @@ services:
       <<: *environment
       BATON_GRPC_PORT: "50051"
       BATON_HTTP_PORT: "8000"
+      BATON_CLUSTER_PORT: "50053" # not published
+      BATON_SSL_CERTFILE: ${BATON_TLS_DIR:+/etc/baton-tls/tls.crt}
+      BATON_SSL_KEYFILE: ${BATON_TLS_DIR:+/etc/baton-tls/tls.key}
       BATON_PLACEMENT: ${BATON_PLACEMENT:-}
       BATON_API_KEY: ${BATON_API_KEY:-}
       BATON_CONFIG: ${BATON_CONFIG:-${BATON_CONFIG_DIR:+/etc/baton/config.yaml}}
@@ -83,6 +92,8 @@ services:
       - cluster:/cluster
       # A folder, as a mounted file would not show what an editor saves in its place. Unset, nothing is there.
       - {type: bind, source: "${BATON_CONFIG_DIR:-/dev/null}", target: /etc/baton, read_only: true}
+      - {type: bind, source: "${BATON_TLS_DIR:-/dev/null}", target: /etc/baton-tls, read_only: true}
+      - *cluster-tls
     ports:
       - ${BATON_PUBLISH_GRPC:-127.0.0.1:50051}:50051
       - ${BATON_PUBLISH_HTTP:-127.0.0.1:8000}:8000
@@ -90,7 +101,7 @@ services:
     depends_on: [prefill, decode, jaeger]
     healthcheck:
       <<: *healthcheck
-      test: [CMD, baton, health, "127.0.0.1:50051"]
+      test: [CMD, baton, health, "127.0.0.1:50053"]
 
   prefill:
     <<: *worker
@@ -123,7 +134,7 @@ services:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
     volumes:
-      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/monitoring/prometheus${BATON_TLS_DIR:+-tls}.yml:/etc/prometheus/prometheus.yml:ro
       - ./deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
     ports: ["${BATON_PUBLISH_PROMETHEUS:-127.0.0.1:9090}:9090"]

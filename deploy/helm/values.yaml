@@ -15,6 +15,8 @@ model:
 apiKeySecret: "" # a Secret whose key `keys` holds the keys that clients must send, separated by spaces or lines
 configSecret: "" # a Secret with `config.yaml` (docs/tenants.md) and the key files that it names
 clusterSecret: "" # under `separate`, a Secret whose key `secret` is the cluster's; empty: the chart makes one
+tlsSecret: "" # TLS for clients: a Secret with `tls.crt` and `tls.key` (docs/security.md)
+clusterTlsSecret: "" # mutual TLS between services: a Secret with those two and `ca.crt`
 
 # paired: each pod is a whole Baton, whose workers hand off over CUDA IPC.
 # separate: one scheduler and a pod for each worker, which hand off over RDMA.

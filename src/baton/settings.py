@@ -65,7 +65,11 @@ class WorkerSettings:
     """How a worker reaches the scheduler and its peers."""
 
     worker_id: str | None = setting(None, "The worker's name in routes, logs and the status. Unset: one is made up.")
-    scheduler_address: str = setting("127.0.0.1:50051", "The scheduler's gRPC address, as host:port.", is_address=True)
+    scheduler_address: str = setting(
+        "127.0.0.1:50051",
+        "The scheduler's gRPC address, as host:port. Workers dial its --cluster-port, if it has one.",
+        is_address=True,
+    )
     host: str = setting("127.0.0.1", "The address to listen on.")
     worker_port: int = setting(
         0, "The port at which other workers reach this one; 0 takes a free one.", min=0, max=65535
@@ -156,6 +160,14 @@ class SchedulerSettings:
             " --config names tenants."
         },
     )
+    ssl_certfile: str | None = setting(None, "A PEM certificate, and its chain, for TLS on the gRPC and HTTP ports.")
+    ssl_keyfile: str | None = setting(None, "The private key of --ssl-certfile.")
+    cluster_port: int | None = setting(
+        None,
+        "A port for workers alone, which any TLS needs; 0 takes a free one. Unset: they share --grpc-port.",
+        min=0,
+        max=65535,
+    )
 
 
 @dataclass(frozen=True)
@@ -173,6 +185,19 @@ class ClusterSettings:
     cluster_secret_file: str | None = setting(
         None, "A file with the cluster's secret. A service that finds it missing makes it."
     )
+    cluster_cert_file: str | None = setting(
+        None, "A PEM certificate that names `baton-cluster`, for mutual TLS between the services."
+    )
+    cluster_key_file: str | None = setting(None, "The private key of --cluster-cert-file.")
+    cluster_ca_file: str | None = setting(None, "The authorities whose certificates the services take from each other.")
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    """How a command reaches a scheduler that has --ssl-certfile."""
+
+    tls: bool = setting(False, "Use TLS, and trust the system's authorities.")
+    tls_ca_file: str | None = setting(None, "Use TLS, and trust the PEM certificates in this file.")
 
 
 @dataclass(frozen=True)

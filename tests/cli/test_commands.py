@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from baton.settings import EngineSettings, FleetSettings, RequestSettings
 from baton_cli import conversation
+from baton_cli.calls import Server
 from baton_cli.main import app
 from baton_cli.terminal import printable
 from tests.support.cluster import free_port, run_baton
@@ -82,7 +83,7 @@ def test_chat_shows_reasoning_apart_from_the_answer(tmp_path, monkeypatch, capsy
         worker, tokenizer = fleet.join("decode"), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
         served = pool.submit(worker.answer, tokenizer.encode("<think>one</think>two", add_special_tokens=False).ids)
         with capture_logs():  # this scheduler's lines would go into the middle of the answer
-            conversation.chat(fleet.address, None, RequestSettings())
+            conversation.chat(Server(fleet.address), None, RequestSettings())
         served.result(DEADLINE_S)
     printed = capsys.readouterr()
     assert "two" in printed.out.splitlines()

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from baton import settings
 from tests.compose.stack import resolve
@@ -65,9 +66,45 @@ def test_secrets_of_dotenv_are_in_no_variable_of_batons(tmp_path):
 def test_only_the_scheduler_gets_the_keys_and_the_config(tmp_path):
     services = resolve(tmp_path, "compose.yaml", dotenv="BATON_API_KEY=hush\nBATON_CONFIG_DIR=mine\n")["services"]
     assert [name for name in services if "hush" in json.dumps(services[name])] == ["scheduler"]
-    [bind] = [volume for volume in services["scheduler"]["volumes"] if volume["type"] == "bind"]
-    assert bind["source"] == str(tmp_path / "mine")
+    [bind] = [volume for volume in services["scheduler"]["volumes"] if volume["source"] == str(tmp_path / "mine")]
     assert services["scheduler"]["environment"]["BATON_CONFIG"] == f"{bind['target']}/config.yaml"
+
+
+def test_the_services_share_a_secret_and_workers_join_at_a_port_that_is_not_published(tmp_path):
+    project = resolve(tmp_path, "compose.yaml")
+    services = project["services"]
+    for service in (services[name] for name in BATON):
+        [volume] = [volume for volume in service["volumes"] if volume["source"] == "cluster"]
+        assert service["environment"]["BATON_CLUSTER_SECRET_FILE"] == f"{volume['target']}/secret"
+        assert f" {volume['target']}" in (ROOT / "docker" / "Dockerfile").read_text()  # or root would own it
+        assert not any(
+            value for name, value in service["environment"].items() if re.search("_(CERT|KEY|CA)_?FILE", name)
+        )
+    port = services["scheduler"]["environment"]["BATON_CLUSTER_PORT"]
+    assert services["decode"]["environment"]["BATON_SCHEDULER_ADDRESS"] == f"scheduler:{port}"
+    assert int(port) not in published(project)
+
+
+def test_a_folder_turns_on_each_kind_of_tls(tmp_path):
+    dotenv = "BATON_TLS_DIR=./front\nBATON_CLUSTER_TLS_DIR=./members\n"
+    services = resolve(tmp_path, "compose.yaml", dotenv=dotenv, flags=MONITORING)["services"]
+
+    def files_of(service):
+        sources = {volume["target"]: Path(volume["source"]).name for volume in service["volumes"]}
+        paths = [Path(path) for name, path in service["environment"].items() if re.search("_(CERT|KEY|CA)_?FILE", name)]
+        return {f"{sources[str(path.parent)]}/{path.name}" for path in paths}
+
+    members = {"members/tls.crt", "members/tls.key", "members/ca.crt"}
+    assert [files_of(services[name]) for name in BATON] == [
+        members | {"front/tls.crt", "front/tls.key"},
+        members,
+        members,
+    ]
+    scraping = ROOT / Path(services["prometheus"]["volumes"][0]["source"]).relative_to(tmp_path)
+    run("promtool", "check", "config", scraping)
+    plain = yaml.safe_load(scraping.with_name("prometheus.yml").read_text())
+    plain["scrape_configs"][0] |= {"scheme": "https", "tls_config": {"insecure_skip_verify": True}}
+    assert yaml.safe_load(scraping.read_text()) == plain
 
 
 def test_the_manuals_further_worker_is_like_the_others(tmp_path):

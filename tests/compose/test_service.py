@@ -8,9 +8,14 @@ import pytest
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from baton.settings import ClusterSettings, TlsSettings
+from baton_cli import health as command
 from baton_cli import service
-from baton_cli.health import check_health
 from baton_cli.terminal import CommandError
+
+
+def check_health(address):
+    command.check_health(address, "", TlsSettings(), ClusterSettings())
 
 
 def test_only_a_service_that_is_serving_is_healthy(capsys):

@@ -1,5 +1,6 @@
 """The Helm chart, before a real kube-apiserver and the real command line."""
 
+import base64
 import json
 import re
 
@@ -7,6 +8,8 @@ import pytest
 import typer.main
 import yaml
 
+from baton.rpc.secret import read_secret
+from baton.settings import ClusterSettings
 from baton_cli.main import app
 from tests.support.chart import CHART, command_line, container_of, helm, of_kind, pods, render
 from tests.support.cluster import wait_for
@@ -21,6 +24,8 @@ EVERYTHING = {
     "model": {"name": "/models/it's: #1", "revision": "1234567", "tokenSecret": "hub", "volumeClaim": "models"},
     "apiKeySecret": "keys",
     "configSecret": "tenants",
+    "tlsSecret": "front",
+    "clusterTlsSecret": "members",
     "gpu": {"runtimeClassName": "nvidia"},
     "flags": {
         "common": {"max-model-len": 8192, "log-level": "debug"},
@@ -115,6 +120,23 @@ def test_a_release_is_installed_changed_to_the_other_layout_and_removed(server):
     wait_for(lambda: not deployments(), "the Deployments stayed")
 
 
+def test_the_clusters_secret_is_new_for_each_release_and_outlasts_an_upgrade(server):
+    def secret_after(command, release, values):
+        helm(command, release, CHART, values=values, kubeconfig=server.kubeconfig)
+        status, text = server.call(f"/api/v1/namespaces/{NAMESPACE}/secrets/{release}-baton-cluster")
+        return base64.b64decode(json.loads(text)["data"]["secret"]).decode() if status == 200 else None
+
+    first = secret_after("install", "one", SEPARATE)
+    assert read_secret(ClusterSettings(first)) == secret_after("upgrade", "one", SEPARATE | {"drainSeconds": 7})
+    assert secret_after("install", "two", SEPARATE) not in (first, None)
+    assert secret_after("upgrade", "two", SEPARATE | {"clusterSecret": "mine"}) is None
+    for release in "one", "two":
+        helm("uninstall", release, kubeconfig=server.kubeconfig)
+    for values, name in (SEPARATE, "baton-cluster"), (SEPARATE | {"clusterSecret": "mine"}, "mine"):
+        reference = {"name": "BATON_CLUSTER_SECRET", "valueFrom": {"secretKeyRef": {"name": name, "key": "secret"}}}
+        assert all(reference in container_of(pod)["env"] for pod in pods(render(values)).values())
+
+
 def test_the_values_of_the_manual_are_accepted(server):
     examples = [yaml.safe_load(block) for block in snippets("kubernetes.md", "yaml", "") if "# values.yaml" in block]
     assert examples
@@ -148,7 +170,7 @@ def test_values_arrive_as_they_were_written(monkeypatch):
 @pytest.mark.parametrize("layout", ["paired-everything", "separate-everything"])
 def test_only_a_scheduler_gets_the_keys_and_the_config(layout):
     for name, pod in pods(render(LAYOUTS[layout])).items():
-        for secret in ("keys", "tenants"):
+        for secret in ("keys", "tenants", "front"):
             assert (f'"{secret}"' in json.dumps(pod)) is (name in ("baton-paired", "baton-scheduler"))
 
 

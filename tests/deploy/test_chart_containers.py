@@ -1,15 +1,22 @@
 """The chart's containers, run as processes with their own arguments, probes and stop signal."""
 
+import os
+import re
+import shutil
 import signal
-import urllib.request
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
+import httpx2
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.support.certificates import Authority
 from tests.support.chart import command_line, container_of, pods, render
 from tests.support.cluster import DEADLINE_S, START_DEADLINE_S, Client, Process, free_port, wait_for
+from tests.support.programs import run
 from tests.support.web import Web
 
 pytestmark = pytest.mark.interop
@@ -19,10 +26,12 @@ class Container:
     """Each of its ports is moved to a free one on loopback, by flags that follow its own."""
 
     def __init__(self, pod, stack, scheduler_address=None, secrets=None):
-        """`secrets` is a folder that stands for /etc/baton."""
+        """`secrets` is a folder that stands for /etc/baton and for /run/secrets."""
         self._spec = container_of(pod)
         arguments, env = command_line(self._spec)
-        arguments = [argument.replace("/etc/baton", str(secrets)) for argument in arguments]
+        mounts = re.compile("/etc/baton|/run/secrets")
+        arguments = [mounts.sub(str(secrets), argument) for argument in arguments]
+        self._env = env = {name: mounts.sub(str(secrets), value) for name, value in env.items()}
         self._ports = {}
         for port in self._spec["ports"]:
             self._ports[port["name"]] = self._ports[port["containerPort"]] = free_port()
@@ -33,20 +42,25 @@ class Container:
         del env["HOME"]  # a folder of the pod's
         self.process = stack.enter_context(Process(*arguments, env=env))
         self.address = f"127.0.0.1:{self._ports['grpc']}"
+        self.cluster_address = f"127.0.0.1:{self._ports.get('cluster')}"
         self.url = f"http://127.0.0.1:{self._ports.get('http')}"
 
     def passes(self, probe):
         try:
             match self._spec[f"{probe}Probe"]:
-                case {"httpGet": {"path": path, "port": port}}:
-                    with urllib.request.urlopen(f"http://127.0.0.1:{self._ports[port]}{path}", timeout=DEADLINE_S):
-                        return True
+                case {"httpGet": {"path": path, "port": port, "scheme": scheme}}:
+                    with Web(f"{scheme.lower()}://127.0.0.1:{self._ports[port]}") as web:  # which trusts anyone
+                        return web.get(path).status_code == 200
+                case {"exec": {"command": command}}:
+                    line = [word.replace("50052", str(self._ports[50052])) for word in command]
+                    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+                    return run(*line, env=self._env | path, status=None).returncode == 0
                 case {"grpc": {"service": service, "port": port}}:
                     with grpc.insecure_channel(f"127.0.0.1:{self._ports[port]}") as channel:
                         request = health_pb2.HealthCheckRequest(service=service)
                         reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=DEADLINE_S)
                     return reply.status == reply.SERVING
-        except (OSError, grpc.RpcError):
+        except (httpx2.TransportError, grpc.RpcError):
             return False
 
     def wait_for(self, probe):
@@ -99,7 +113,9 @@ def test_separate_pods_are_alive_alone_and_ready_together(tiny_model):
         assert scheduler.passes("liveness")
         assert not scheduler.passes("readiness")
 
-        workers = [Container(templates[f"baton-{role}"], stack, scheduler.address) for role in ("prefill", "decode")]
+        workers = [
+            Container(templates[f"baton-{role}"], stack, scheduler.cluster_address) for role in ("prefill", "decode")
+        ]
         for container in (*workers, scheduler):
             container.wait_for("startup")
             container.wait_for("readiness")
@@ -108,3 +124,20 @@ def test_separate_pods_are_alive_alone_and_ready_together(tiny_model):
         for worker in workers:
             wait_for(lambda worker=worker: not worker.passes("readiness"), "ready without a scheduler")
             assert worker.passes("liveness")
+
+
+def test_pods_pass_their_probes_under_both_kinds_of_tls(tiny_model, tmp_path):
+    issued = Authority(tmp_path).issue("member")
+    for mount in tmp_path / "tls", tmp_path / "cluster-tls":
+        mount.mkdir()
+        for file, key in zip(issued, ("tls.crt", "tls.key", "ca.crt"), strict=True):
+            shutil.copyfile(file, mount / key)
+    templates = cpu_pods("separate", tiny_model, tlsSecret="front", clusterTlsSecret="members")
+    with ExitStack() as stack:
+        scheduler = Container(templates["baton-scheduler"], stack, secrets=tmp_path)
+        worker = Container(templates["baton-decode"], stack, scheduler.cluster_address, tmp_path)
+        for container, probe in (scheduler, "startup"), (worker, "readiness"), (scheduler, "liveness"):
+            container.wait_for(probe)
+        assert scheduler.process.stop() == 0
+        wait_for(lambda: not worker.passes("readiness"), "ready without a scheduler")
+        assert worker.passes("liveness")

@@ -47,7 +47,7 @@ def test_pickled_weights_are_refused_under_any_name(tmp_path, mark, name):
     (folder / name).write_bytes(pickle.dumps(Touch(mark)))
     if name == "shard.bin":
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": name}}))
-    with pytest.raises(StartError, match="safetensors|deserializing header"):
+    with pytest.raises(StartError, match=r"safetensors|deserializing header"):
         runner_for(folder)
 
 

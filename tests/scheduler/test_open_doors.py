@@ -5,7 +5,7 @@ from unittest import mock
 
 import grpc
 
-from baton_scheduler import server
+from baton_scheduler import ports
 from tests.support.membership import SECRET
 from tests.support.standins import bearer
 from tests.support.web import Web
@@ -42,8 +42,8 @@ def test_without_a_key_only_health_answers_over_grpc(scheduler):
         opened.add_generic_rpc_handlers = note_and_mount
         return opened, port
 
-    open_server = server.open_server
-    with mock.patch.object(server, "open_server", open_and_watch):
+    open_server = ports.open_server
+    with mock.patch.object(ports, "open_server", open_and_watch):
         fleet = scheduler(api_key=["a-key"])
 
     def is_refused(method, metadata):

@@ -196,8 +196,8 @@ def running_scheduler(folder, *, load_format="safetensors", **settings):
         def setter(event):
             return lambda: ended.done() or loop.call_soon_threadsafe(event.set)
 
-        def listening(address, url):
-            started.set_result((address, url, setter(stop), setter(drain), setter(reload)))
+        def listening(addresses):
+            started.set_result((addresses.grpc, addresses.url, setter(stop), setter(drain), setter(reload)))
 
         try:
             model = ModelSettings(str(folder), load_format=load_format)

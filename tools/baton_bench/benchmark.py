@@ -61,10 +61,11 @@ class Benchmark:
         for warning in self._workload.warnings:
             self._onlooker.say(f"warning: {warning}")
         async with AsyncExitStack() as stack:
-            client = await stack.enter_async_context(connect(plan.client.target, plan.client.api_key))
+            ca_file = plan.client.tls_ca_file
+            client = await stack.enter_async_context(connect(plan.client.target, plan.client.api_key, ca_file))
             self._metrics = None
             if plan.client.metrics_url:
-                self._metrics = await stack.enter_async_context(connect(plan.client.metrics_url))
+                self._metrics = await stack.enter_async_context(connect(plan.client.metrics_url, None, ca_file))
             if sweep in (None, "rate"):
                 async with self._server(client) as driver:
                     for step in self._steps():

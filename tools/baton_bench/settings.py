@@ -5,6 +5,8 @@ from typing import Literal
 
 from baton.settings import setting
 
+_TLS_CA_FILE = "For grpcs:// and https://, the PEM certificates to trust. Unset: the system's."
+
 
 @dataclass(frozen=True)
 class ClientSettings:
@@ -27,6 +29,7 @@ class ClientSettings:
     num_warmups: int = setting(2, "How many unmeasured requests go first.", min=0)
     max_retries: int = setting(0, "How often a request is sent again while the server is overloaded or away.", min=0)
     request_timeout: float = setting(600.0, "The seconds after which a request has failed.", min=0.001, max=1e6)
+    tls_ca_file: str | None = setting(None, _TLS_CA_FILE)
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,4 @@ class OutputsSettings:
     second_api_key: str | None = setting(None, "The second server's key. Unset: --api-key.")
     request_timeout: float = setting(600.0, "The seconds after which a request has failed.", min=0.001, max=1e6)
     html: str | None = setting(None, "A file for the report.")
+    tls_ca_file: str | None = setting(None, _TLS_CA_FILE)

@@ -4,20 +4,33 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import grpc
 
+from baton.rpc.certificates import client_credentials
+from baton.settings import TlsSettings
 from baton_cli.terminal import CommandError
 from baton_client import AsyncClient, BatonError, Client, InvalidRequestError
 
 C = TypeVar("C", Client, AsyncClient)
 
 
-def connect(kind: type[C], address: str, api_key: str | None = None) -> C:
+@dataclass(frozen=True)
+class Server:
+    """A scheduler, as a client reaches it."""
+
+    address: str
+    api_key: str | None = field(default=None, repr=False)
+    tls: TlsSettings = field(default_factory=TlsSettings)
+
+
+def connect(kind: type[C], server: Server) -> C:
     """The user decides how long to wait and whether to try again. A proxy is for downloads, and not for Baton."""
     options = {"grpc.enable_http_proxy": 0}
-    return kind(address, api_key=checked_key(api_key), timeout=math.inf, max_retries=0, channel_options=options)
+    key, tls = checked_key(server.api_key), client_credentials(server.tls)
+    return kind(server.address, api_key=key, tls=tls, timeout=math.inf, max_retries=0, channel_options=options)
 
 
 def checked_key(given: str | None) -> str | None:
@@ -38,12 +51,18 @@ def explaining_failure(address: str) -> Iterator[None]:
         # But for a missing key, the rest come from the connection.
         if isinstance(error, InvalidRequestError):
             raise CommandError("The request is too large; send less text.") from error
-        raise no_answer(address, error.code) from error
+        raise no_answer(address, error.code, error.message) from error
 
 
-def no_answer(address: str, code: grpc.StatusCode) -> CommandError:
+def no_answer(address: str, code: grpc.StatusCode, details: str | None, tls_flag: str = "--tls") -> CommandError:
     if code is grpc.StatusCode.UNAUTHENTICATED:
         return CommandError(f"The Baton at {address} needs one of its API keys; give it with --api-key.")
+    if failure := re.search(r"(?:CERTIFICATE_VERIFY_FAILED|Hostname Verification)[^;]*", details or ""):
+        return CommandError(
+            f"The certificate of {address} is not trusted ({failure[0]}); check its name and authority."
+        )
+    if re.search("failed to connect.*(Socket closed|reset by peer|[Hh]andshake)", details or ""):
+        return CommandError(f"{address} closed the connection; give {tls_flag} if it uses TLS, and only then.")
     return CommandError(
         f"No Baton answers at {address} ({code.name}); start one with `baton up`, or give its address with "
         "--scheduler-address."

@@ -50,8 +50,8 @@ class Link(Observer):
     def progress(self, stage: str) -> None:
         self.send("progress", stage)
 
-    def listening(self, address: str, url: str) -> None:
-        self.send("listening", [address, url])
+    def listening(self, address: str, url: str, cluster_address: str) -> None:
+        self.send("listening", [address, url, cluster_address])
 
     def failed(self, reason: str) -> None:
         self.send("failed", reason)

@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from baton.settings import RequestSettings
-from baton_cli.calls import connect, explaining_failure
+from baton_cli.calls import Server, connect, explaining_failure
 from baton_cli.terminal import CommandError, print_error, printable
 from baton_client import Client, Message, Reply, Stream
 
 
-def generate(address: str, prompt: str, settings: RequestSettings, api_key: str | None = None) -> None:
+def generate(server: Server, prompt: str, settings: RequestSettings) -> None:
     text = _checked(sys.stdin.buffer.read().decode(errors="surrogateescape") if prompt == "-" else prompt)
-    _answer(address, text, settings, api_key)
+    _answer(server, text, settings)
 
 
-def chat(address: str, system: str | None, settings: RequestSettings, api_key: str | None = None) -> None:
+def chat(server: Server, system: str | None, settings: RequestSettings) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
@@ -25,7 +25,7 @@ def chat(address: str, system: str | None, settings: RequestSettings, api_key: s
     while (line := _next_line("> " if interactive else "")) is not None:
         try:
             question = Message(role="user", content=_checked(line))
-            reply = _answer(address, [*messages, question], settings, api_key)
+            reply = _answer(server, [*messages, question], settings)
             messages += [question, reply.choices[0].message]
         except (KeyboardInterrupt, CommandError) as error:
             if not interactive:
@@ -51,10 +51,10 @@ def describe_route(reply: Reply) -> str:
     )
 
 
-def _answer(address: str, prompt: str | list[Message], settings: RequestSettings, api_key: str | None) -> Reply:
+def _answer(server: Server, prompt: str | list[Message], settings: RequestSettings) -> Reply:
     with (
-        explaining_failure(address),
-        connect(Client, address, api_key) as baton,
+        explaining_failure(server.address),
+        connect(Client, server) as baton,
         baton.stream(prompt, **asdict(settings)) as stream,
     ):
         _print_parts(stream)

@@ -11,7 +11,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from baton.settings import ClusterSettings, EngineSettings, FleetSettings, LogSettings, ModelSettings, SchedulerSettings
-from baton_cli.calls import connect, explaining_failure
+from baton_cli.calls import Server, connect, explaining_failure
 from baton_cli.conversation import describe_route
 from baton_cli.supervisor import Deployment, Supervisor, supervise
 from baton_cli.terminal import as_command, printable
@@ -47,7 +47,7 @@ async def ask_all(address: str) -> None:
     panels = Group(*(Panel(answer, title=question, title_align="left") for question, answer in answers.items()))
     console = Console()
     with explaining_failure(address), Live(panels, console=console, refresh_per_second=10):
-        async with connect(AsyncClient, address) as baton:
+        async with connect(AsyncClient, Server(address)) as baton:
             await asyncio.gather(*(ask(baton, question, answer) for question, answer in answers.items()))
     console.line()
 

@@ -30,7 +30,9 @@ class Insider:
     def explain(self, error: grpc.aio.AioRpcError) -> CommandError:
         if error.code() is grpc.StatusCode.UNAUTHENTICATED:
             return CommandError(f"The Baton at {self.address} has another secret; correct BATON_CLUSTER_SECRET.")
-        return no_answer(self.address, error.code())
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            return CommandError(f"{self.address} takes no internal calls; give a scheduler's --cluster-port.")
+        return no_answer(self.address, error.code(), error.details(), tls_flag="--cluster-cert-file")
 
 
 def can_be_insider(address: str, cluster: ClusterSettings) -> bool:

@@ -12,6 +12,7 @@ from baton.settings import (
     ModelSettings,
     RequestSettings,
     SchedulerSettings,
+    TlsSettings,
     WorkerSettings,
 )
 from baton_bench.plan.settings import GoalSettings, HardwareSettings, SetupSettings
@@ -93,12 +94,14 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue; - reads it from stdin.")],
     request: RequestSettings,
     scheduler_address: Address,
+    tls: TlsSettings,
     api_key: str | None = API_KEY,
 ) -> None:
     """Continue a text. Its route goes to stderr."""
     from baton_cli import conversation
+    from baton_cli.calls import Server
 
-    conversation.generate(scheduler_address, prompt, request, api_key)
+    conversation.generate(Server(scheduler_address, api_key, tls), prompt, request)
 
 
 @app.command()
@@ -106,13 +109,15 @@ def generate(
 def chat(
     request: RequestSettings,
     scheduler_address: Address,
+    tls: TlsSettings,
     api_key: str | None = API_KEY,
     system: str | None = typer.Option(None, "--system", envvar="BATON_SYSTEM", help="A system message to begin with."),
 ) -> None:
     """Talk to the model, a line at a time. Ctrl-C stops an answer, and Ctrl-D leaves."""
     from baton_cli import conversation
+    from baton_cli.calls import Server
 
-    conversation.chat(scheduler_address, system, request, api_key)
+    conversation.chat(Server(scheduler_address, api_key, tls), system, request)
 
 
 @app.command()
@@ -120,6 +125,7 @@ def chat(
 def status(
     scheduler_address: Address,
     cluster: ClusterSettings,
+    tls: TlsSettings,
     api_key: str | None = API_KEY,
     as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not a table."),
     watch: bool = typer.Option(False, "--watch", envvar="BATON_WATCH", help="Keep the view up to date, until Ctrl-C."),
@@ -127,7 +133,7 @@ def status(
     """Show the queue, the workers and the links between them."""
     from baton_cli.status import Asker, show_status
 
-    show_status(Asker(scheduler_address, api_key, cluster), as_json=as_json, watch=watch)
+    show_status(Asker(scheduler_address, api_key, cluster, tls), as_json=as_json, watch=watch)
 
 
 @app.command()
@@ -146,15 +152,25 @@ def drain(
 
 
 @app.command()
+@with_flags
 def health(
+    tls: TlsSettings,
+    cluster_cert_file: Annotated[str | None, One(ClusterSettings)],
+    cluster_key_file: Annotated[str | None, One(ClusterSettings)],
+    cluster_ca_file: Annotated[str | None, One(ClusterSettings)],
     address: Annotated[
         str, typer.Argument(help="A scheduler's gRPC port or a worker's port, as host:port.")
     ] = "127.0.0.1:50051",
+    service: Literal["liveness", "readiness"] | None = typer.Option(
+        None, "--service", envvar="BATON_SERVICE", help="Which of a worker's checks to ask. Unset: whether it is ready."
+    ),
 ) -> None:
     """Exit with 0 if a scheduler or a worker is ready for requests, else with 1."""
     from baton_cli.health import check_health
 
-    check_health(address)
+    check_health(
+        address, service or "", tls, ClusterSettings(None, None, cluster_cert_file, cluster_key_file, cluster_ca_file)
+    )
 
 
 @app.command()
@@ -182,6 +198,7 @@ def plan(
     setup: SetupSettings,
     work: WorkSettings,
     goal: GoalSettings,
+    tls: TlsSettings,
     api_key: str | None = API_KEY,
     as_json: bool = typer.Option(False, "--json", envvar="BATON_JSON", help="Print JSON, not text."),
 ) -> None:
@@ -189,7 +206,7 @@ def plan(
     from baton_cli.plan import run_plan
 
     config_only = ModelSettings(model, revision, "dummy", max_model_len)
-    run_plan(config_only, served_model_name, hardware, setup, work, goal, api_key, as_json=as_json)
+    run_plan(config_only, served_model_name, hardware, setup, work, goal, api_key, tls, as_json=as_json)
 
 
 app.add_typer(bench, name="bench")

@@ -36,7 +36,11 @@ def leave_pass(listening: str, given: Pass, stack: ExitStack) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent)  # which only its owner can read
     file = stack.enter_context(os.fdopen(descriptor, "w"))
     fcntl.flock(file, fcntl.LOCK_EX)
-    print(json.dumps([given.address, asdict(given.cluster)]), file=file, flush=True)
+    # A command may run in another folder.
+    files = {
+        name: os.path.abspath(path) for name, path in asdict(given.cluster).items() if path and name.endswith("_file")
+    }
+    print(json.dumps([given.address, asdict(given.cluster) | files]), file=file, flush=True)
     os.replace(draft, path)
     stack.callback(_remove, path, os.fstat(descriptor))
 

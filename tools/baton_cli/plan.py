@@ -8,7 +8,7 @@ import typer
 
 from baton.models.config import read_spec
 from baton.models.source import fetch
-from baton.settings import ModelSettings
+from baton.settings import ModelSettings, TlsSettings
 from baton_bench.outcome import Targets
 from baton_bench.plan.advice import Tried, advise
 from baton_bench.plan.basis import Basis, check_source, derived_basis, fitted_basis
@@ -33,6 +33,7 @@ def run_plan(
     work: WorkSettings,
     goal: GoalSettings,
     api_key: str | None,
+    tls: TlsSettings,
     *,
     as_json: bool,
 ) -> None:
@@ -41,7 +42,7 @@ def run_plan(
         workload = load_workload(work)
         for warning in workload.warnings:
             print(printable(f"warning: {warning}"), file=sys.stderr)
-        basis = _basis(model, served_model_name, hardware, setup, api_key).holding(workload.longest_tokens)
+        basis = _basis(model, served_model_name, hardware, setup, api_key, tls).holding(workload.longest_tokens)
         targets = Targets(goal.ttft_slo_ms, goal.itl_slo_ms)
         search = Search(basis.hardware, basis.setups, workload, targets, goal.attainment, _show)
         advice = advise(search, basis, workload, model, setup, goal)
@@ -53,12 +54,17 @@ def run_plan(
 
 
 def _basis(
-    model: ModelSettings, served_name: str | None, hardware: HardwareSettings, setup: SetupSettings, api_key: str | None
+    model: ModelSettings,
+    served_name: str | None,
+    hardware: HardwareSettings,
+    setup: SetupSettings,
+    api_key: str | None,
+    tls: TlsSettings,
 ) -> Basis:
     spec = read_spec(fetch(model, weights=False).folder)
     if hardware.fit_from is None:
         return derived_basis(spec, model.max_model_len, hardware, setup)
-    status = asyncio.run(Asker(hardware.fit_from, api_key).status())
+    status = asyncio.run(Asker(hardware.fit_from, api_key, tls=tls).status())
     return fitted_basis(spec, model.max_model_len, hardware, setup, serving(status, served_name or model.model))
 
 

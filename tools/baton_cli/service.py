@@ -45,8 +45,9 @@ class Observer:
     def progress(self, stage: str) -> None:
         log.info(stage)
 
-    def listening(self, address: str, url: str) -> None:
-        print(f"Baton's scheduler is listening on {address} (gRPC) and {url} (HTTP).", flush=True)
+    def listening(self, address: str, url: str, cluster_address: str) -> None:
+        apart = "" if cluster_address == address else f" Workers join at {cluster_address}."
+        print(f"Baton's scheduler is listening on {address} (gRPC) and {url} (HTTP).{apart}", flush=True)
 
     def failed(self, reason: str) -> None:
         print_error(reason)
@@ -60,20 +61,20 @@ def run_scheduler(
     observer: Observer,
 ) -> NoReturn:
     from baton_scheduler.model import forgo_torch
+    from baton_scheduler.ports import Addresses
     from baton_scheduler.server import serve
 
     async def schedule(stop: asyncio.Event, drain: asyncio.Event) -> None:
         membership, reload = _membership(cluster), asyncio.Event()
 
-        def listening(address: str, url: str) -> None:
+        def listening(addresses: Addresses) -> None:
             _shorten_collections()
+            given = Pass(local_address(addresses.cluster), replace(cluster, cluster_secret=membership.secret))
             try:
-                leave_pass(
-                    address, Pass(local_address(address), replace(cluster, cluster_secret=membership.secret)), stack
-                )
+                leave_pass(addresses.grpc, given, stack)
             except OSError as error:
                 log.warning("`baton drain` will need to be given the cluster's secret", reason=str(error))
-            observer.listening(address, url)
+            observer.listening(*addresses)
 
         if settings.config:  # with nothing to reload, a hang-up ends it as it does any program
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from baton.rpc.certificates import client_credentials
 from baton.rpc.endpoints import open_channel
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
 from baton.rpc.stubs.status_pb2 import GetStatusRequest, GetStatusResponse
 from baton.rpc.stubs.status_service_pb2_grpc import StatusServiceStub
-from baton.settings import ClusterSettings
+from baton.settings import ClusterSettings, TlsSettings
 from baton_cli.calls import checked_key, no_answer
 from baton_cli.internal_calls import Insider, can_be_insider
+from baton_cli.pass_file import find_pass
 from baton_cli.terminal import CommandError, print_error
 from baton_scheduler.status_json import plain
 
@@ -27,24 +29,28 @@ RATE_WINDOW = 5  # intervals
 
 @dataclass(frozen=True)
 class Asker:
-    """Asks with the API key if there is one, and else as a member of the cluster if it can."""
+    """Asks as a client if it has a key or a client's TLS, and else as a member of the cluster if it can."""
 
     address: str
     api_key: str | None = field(default=None, repr=False)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    tls: TlsSettings = field(default_factory=TlsSettings)
 
     async def status(self, timeout_s: float = TIMEOUT_S) -> GetStatusResponse:
         key = checked_key(self.api_key)
-        if not key and can_be_insider(self.address, self.cluster):
+        if not (key or self.tls.tls or self.tls.tls_ca_file) and can_be_insider(self.address, self.cluster):
             return await status_as_insider(Insider.at(self.address, self.cluster), timeout_s)
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
-        async with open_channel(self.address) as channel:
+        async with open_channel(self.address, client_credentials(self.tls)) as channel:
             try:
                 return await StatusServiceStub(channel).GetStatus(
                     GetStatusRequest(), timeout=timeout_s, metadata=metadata
                 )
             except grpc.aio.AioRpcError as error:
-                raise no_answer(self.address, error.code()) from error
+                # A scheduler's own container has its keys in a variable, and nothing that says whom TLS should trust.
+                if error.code() is grpc.StatusCode.UNAVAILABLE and find_pass(self.address):
+                    return await status_as_insider(Insider.at(self.address, self.cluster), timeout_s)
+                raise no_answer(self.address, error.code(), error.details()) from error
 
 
 async def status_as_insider(insider: Insider, timeout_s: float = TIMEOUT_S) -> GetStatusResponse:

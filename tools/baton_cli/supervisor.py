@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from baton.errors import StartError
 from baton.models.source import fetch
+from baton.rpc.certificates import cluster_certificate, front_certificate
 from baton.rpc.membership import Membership
 from baton.rpc.secret import make_missing_secret_file, new_secret, read_secret
 from baton.settings import (
@@ -125,9 +126,11 @@ class Supervisor:
         common = {"model": plan.model, "cluster": plan.cluster, "logs": plan.logs}
         scheduler.begin(scheduler=plan.scheduler, **common)
         # Even a fixed port is waited for: if it is taken, the workers would join someone else's scheduler.
-        listening, url = await scheduler.addresses
-        scheduler.job["scheduler"] = replace(plan.scheduler, grpc_port=_port(listening), http_port=_port(url))
-        address = local_address(listening)
+        listening, url, for_workers = await scheduler.addresses
+        cluster_port = None if for_workers == listening else _port(for_workers)
+        ports: dict[str, Any] = {"grpc_port": _port(listening), "http_port": _port(url), "cluster_port": cluster_port}
+        scheduler.job["scheduler"] = replace(plan.scheduler, **ports)  # for its successors
+        address = local_address(for_workers)
         shares = share_out(plan.engine, workers=len(workers), gpus=await workers[0].gpus, cores=usable_cores())
         for worker, engine in zip(workers, shares, strict=True):
             settings = WorkerSettings(worker_id=worker.name, scheduler_address=address, kv_transport=plan.kv_transport)
@@ -136,7 +139,7 @@ class Supervisor:
         insider = Insider(address, Membership.of(plan.cluster))
         while not await _all_ready(insider, workers):  # noqa: ASYNC110  # no event is sent
             await asyncio.sleep(POLL_S)
-        self.address = address
+        self.address = local_address(listening)
         for child in self._endings:
             child.restarts = True
         self._say(f"ready: Baton is listening on {listening} (gRPC) and {url} (HTTP)")
@@ -149,7 +152,7 @@ def supervise(deployment: Deployment, work: Callable[[Supervisor], Coroutine[Any
     """Starts the deployment, and stops it when `work` returns, the start fails or a signal comes."""
     began = time.monotonic()
     _check_counts(deployment)
-    deployment = replace(deployment, cluster=_with_secret(deployment.cluster))
+    deployment = _with_access(deployment)
     configure_logs("up", deployment.logs.log_level)
     _say(f"fetching {deployment.model.model}", began)
     # Every child gets the commit, so that they agree even if the branch moves meanwhile.
@@ -198,11 +201,16 @@ def _port(address: str) -> int:
     return int(address.rpartition(":")[2])
 
 
-def _with_secret(cluster: ClusterSettings) -> ClusterSettings:
-    """Children get it through their sockets, so it is in no argument."""
+def _with_access(deployment: Deployment) -> Deployment:
+    """Adds a secret, which children get through their sockets and so in no argument, and the port that TLS needs."""
+    cluster, scheduler = deployment.cluster, deployment.scheduler
     make_missing_secret_file(cluster)
     is_given = cluster.cluster_secret is not None or cluster.cluster_secret_file
-    return replace(cluster, cluster_secret=read_secret(cluster) if is_given else new_secret())
+    cluster = replace(cluster, cluster_secret=read_secret(cluster) if is_given else new_secret())
+    # Both are read now, so that a bad file is reported before any download.
+    if any([front_certificate(scheduler), cluster_certificate(cluster)]):
+        scheduler = replace(scheduler, cluster_port=scheduler.cluster_port or 0)
+    return replace(deployment, cluster=cluster, scheduler=scheduler)
 
 
 def _check_counts(deployment: Deployment) -> None:

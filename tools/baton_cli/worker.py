@@ -21,7 +21,7 @@ from baton.engine.loop import EngineLoop
 from baton.grammar.constraints import Grammars
 from baton.models.source import fetch
 from baton.pulse import Pulse
-from baton.rpc.endpoints import join_address, open_server
+from baton.rpc.endpoints import join_address
 from baton.rpc.health import Health
 from baton.rpc.late_services import LateServices
 from baton.rpc.membership import Membership
@@ -101,7 +101,7 @@ async def serve(
 
 
 async def listen(settings: WorkerSettings, membership: Membership) -> Listener:
-    server, port = open_server(settings.host, settings.worker_port, membership.secret, port_flag="--worker-port")
+    server, port = membership.open_server(settings.host, settings.worker_port, port_flag="--worker-port")
     listener = Listener(server, port, Health(server), LateServices(server), membership)
     await listener.health.publish(ready=False)
     await server.start()

@@ -8,6 +8,10 @@
 {{- ternary "paired" "scheduler" (eq .Values.layout "paired") -}}
 {{- end }}
 
+{{- define "baton.scheme" -}}
+{{- ternary "http" "https" (empty .Values.tlsSecret) -}}
+{{- end }}
+
 {{- define "baton.clusterSecret" -}}
 {{- .Values.clusterSecret | default (printf "%s-cluster" (include "baton.name" .)) -}}
 {{- end }}

@@ -22,6 +22,11 @@
 - --host=0.0.0.0
 - --grpc-port=50051
 - --http-port=8000
+- --cluster-port=50053
+{{- if .Values.tlsSecret }}
+- --ssl-certfile=/run/secrets/tls/tls.crt
+- --ssl-keyfile=/run/secrets/tls/tls.key
+{{- end }}
 {{- if .Values.configSecret }}
 - --config=/etc/baton/config.yaml
 {{- end }}
@@ -67,6 +72,12 @@ volumes:
   {{- if and .hasScheduler .Values.configSecret }}
   - { name: config, secret: { secretName: {{ quote .Values.configSecret }} } }
   {{- end }}
+  {{- if and .hasScheduler .Values.tlsSecret }}
+  - { name: tls, secret: { secretName: {{ quote .Values.tlsSecret }} } }
+  {{- end }}
+  {{- with .Values.clusterTlsSecret }}
+  - { name: cluster-tls, secret: { secretName: {{ quote . }} } }
+  {{- end }}
 {{- end }}
 
 {{/* Where pods with workers may run. */}}
@@ -103,6 +114,11 @@ env:
   {{- if eq .Values.layout "separate" }}
   - { name: BATON_CLUSTER_SECRET, valueFrom: { secretKeyRef: { name: {{ include "baton.clusterSecret" . | quote }}, key: secret } } }
   {{- end }}
+  {{- if .Values.clusterTlsSecret }} {{- /* As variables, so that `baton health` gets them too. */}}
+  - { name: BATON_CLUSTER_CERT_FILE, value: /run/secrets/cluster-tls/tls.crt }
+  - { name: BATON_CLUSTER_KEY_FILE, value: /run/secrets/cluster-tls/tls.key }
+  - { name: BATON_CLUSTER_CA_FILE, value: /run/secrets/cluster-tls/ca.crt }
+  {{- end }}
   {{- with .Values.otlpEndpoint }}
   - { name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }} }
   - { name: OTEL_RESOURCE_ATTRIBUTES, value: "k8s.namespace.name={{ $.Release.Namespace }},k8s.pod.name=$(POD_NAME)" }
@@ -121,30 +137,47 @@ volumeMounts:
   {{- if and .hasScheduler .Values.configSecret }}
   - { name: config, mountPath: /etc/baton, readOnly: true } # whole: under a subPath, no change would arrive
   {{- end }}
+  {{- if and .hasScheduler .Values.tlsSecret }}
+  - { name: tls, mountPath: /run/secrets/tls, readOnly: true }
+  {{- end }}
+  {{- if .Values.clusterTlsSecret }}
+  - { name: cluster-tls, mountPath: /run/secrets/cluster-tls, readOnly: true }
+  {{- end }}
 {{- end }}
 
 {{/* Of a container that holds a scheduler. /health needs workers, so it cannot be the sign of life. */}}
 {{- define "baton.frontPortsAndProbes" -}}
+{{- $scheme := include "baton.scheme" . | upper -}}
 ports:
   - { name: http, containerPort: 8000 }
   - { name: grpc, containerPort: 50051 }
+  - { name: cluster, containerPort: 50053 }
 startupProbe:
-  httpGet: { path: /health/live, port: http }
+  httpGet: { path: /health/live, port: http, scheme: {{ $scheme }} }
   periodSeconds: 5
   timeoutSeconds: 5
   failureThreshold: {{ div .Values.startupSeconds 5 }}
 livenessProbe:
-  httpGet: { path: /health/live, port: http }
+  httpGet: { path: /health/live, port: http, scheme: {{ $scheme }} }
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: { path: /health, port: http }
+  httpGet: { path: /health, port: http, scheme: {{ $scheme }} }
   periodSeconds: 5
   timeoutSeconds: 5
 lifecycle:
   # Nodes go on sending connections for a moment after a pod is told to stop.
   preStop: { sleep: { seconds: 5 } }
+{{- end }}
+
+{{/* Takes `root` and `service`. The kubelet's own gRPC probe speaks no TLS. */}}
+{{- define "baton.workerProbe" -}}
+{{- if .root.Values.clusterTlsSecret -}}
+exec: { command: [sh, -c, 'case $POD_IP in *:*) POD_IP="[$POD_IP]";; esac; baton health --service={{ .service }} "$POD_IP:50052"'] }
+{{- else -}}
+grpc: { port: 50052, service: {{ .service }} }
+{{- end }}
 {{- end }}
 
 {{/* Takes `root` and `values`, the section that has `replicas`. */}}

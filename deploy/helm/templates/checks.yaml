@@ -3,8 +3,10 @@
 {{- $setBy := dict
   "model" "model.name" "revision" "model.revision" "drain-timeout" "drainSeconds" "device" "gpu.enabled"
   "prefill" "paired.prefill" "decode" "paired.decode" "grpc-port" "service.grpcPort" "http-port" "service.httpPort"
-  "api-key" "apiKeySecret" "config" "configSecret" "cluster-secret" "clusterSecret" "cluster-secret-file" "clusterSecret"
-  "host" "" "worker-port" "" "worker-id" "" "scheduler-address" "" }}
+  "api-key" "apiKeySecret" "config" "configSecret"
+  "cluster-secret" "clusterSecret" "cluster-secret-file" "clusterSecret" "ssl-certfile" "tlsSecret" "ssl-keyfile" "tlsSecret"
+  "cluster-cert-file" "clusterTlsSecret" "cluster-key-file" "clusterTlsSecret" "cluster-ca-file" "clusterTlsSecret"
+  "host" "" "worker-port" "" "worker-id" "" "scheduler-address" "" "cluster-port" "" }}
 {{- range $group, $flags := .Values.flags }}
 {{- range $name, $_ := $flags }}
 {{- if get $setBy $name }}

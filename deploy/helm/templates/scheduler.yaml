@@ -42,5 +42,5 @@ spec:
   publishNotReadyAddresses: true
   selector: {{- include "baton.selector" $these | nindent 4 }}
   ports:
-    - { name: grpc, port: 50051, targetPort: grpc }
+    - { name: cluster, port: 50053, targetPort: cluster }
 {{- end }}

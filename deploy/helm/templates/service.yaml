@@ -1,7 +1,7 @@
 {{- $these := dict "root" . "component" (include "baton.front" .) }}
 {{- $annotations := deepCopy .Values.service.annotations }}
 {{- if not .Values.serviceMonitor.enabled }}
-{{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000") }}
+{{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8000" "prometheus.io/scheme" (include "baton.scheme" .)) }}
 {{- end }}
 apiVersion: v1
 kind: Service
@@ -14,7 +14,7 @@ spec:
   selector: {{- include "baton.selector" $these | nindent 4 }}
   ports:
     - { name: http, port: {{ int .Values.service.httpPort }}, targetPort: http }
-    - { name: grpc, port: {{ int .Values.service.grpcPort }}, targetPort: grpc, appProtocol: kubernetes.io/h2c }
+    - { name: grpc, port: {{ int .Values.service.grpcPort }}, targetPort: grpc{{ if not .Values.tlsSecret }}, appProtocol: kubernetes.io/h2c{{ end }} }
 {{- if .Values.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -27,5 +27,11 @@ spec:
   selector:
     matchLabels: {{- include "baton.selector" $these | nindent 6 }}
   endpoints:
-    - { port: http, interval: 10s, honorLabels: true }
+    - port: http
+      interval: 10s
+      honorLabels: true
+      {{- if .Values.tlsSecret }}
+      scheme: https
+      tlsConfig: { insecureSkipVerify: true } # a pod's address is in no certificate, and a scrape sends nothing secret
+      {{- end }}
 {{- end }}

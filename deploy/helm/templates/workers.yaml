@@ -40,7 +40,7 @@ spec:
             - --worker-id=$(POD_NAME)
             - --host=$(POD_IP)
             - --worker-port=50052
-            - --scheduler-address={{ include "baton.name" $ }}-fleet:50051
+            - --scheduler-address={{ include "baton.name" $ }}-fleet:50053
             {{- include "baton.commonFlags" $ | nindent 12 }}
             {{- include "baton.workerFlags" $ | nindent 12 }}
           resources: {{ merge (dict "limits" (deepCopy $devices)) $values.resources | toJson }}
@@ -49,23 +49,23 @@ spec:
             - { name: grpc, containerPort: 50052 }
           # `liveness` holds while the model loads and while the scheduler is away, so neither restarts a worker.
           startupProbe:
-            grpc: { port: 50052, service: liveness }
+            {{ include "baton.workerProbe" (dict "root" $ "service" "liveness") }}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div $.Values.startupSeconds 5 }}
           livenessProbe:
-            grpc: { port: 50052, service: liveness }
+            {{ include "baton.workerProbe" (dict "root" $ "service" "liveness") }}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            grpc: { port: 50052, service: readiness }
+            {{ include "baton.workerProbe" (dict "root" $ "service" "readiness") }}
             periodSeconds: 5
             timeoutSeconds: 5
 {{- end }}
 {{- if .Values.networkPolicy }}
 ---
-# Whoever reaches a worker can read its KV. NIXL picks its own ports, so none is named.
+# Whoever reaches NIXL can read and write a worker's memory. It picks its own ports, so none is named.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

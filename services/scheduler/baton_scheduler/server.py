@@ -13,7 +13,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from baton.background import on_thread, unless_stopped
-from baton.rpc.endpoints import join_address, open_server
 from baton.rpc.membership import Membership
 from baton.rpc.stubs import fleet_pb2_grpc, status_service_pb2_grpc
 from baton.settings import ModelSettings, SchedulerSettings
@@ -21,20 +20,18 @@ from baton_scheduler.config.reloading import Config, ConfigSource
 from baton_scheduler.fleet_service import FleetService
 from baton_scheduler.grpc_access import Reflection
 from baton_scheduler.grpc_front import SERVICE, InferenceService
-from baton_scheduler.http_front.listener import HttpServer, listening_sockets
+from baton_scheduler.http_front.listener import HttpServer
 from baton_scheduler.http_front.routes import make_app
 from baton_scheduler.journal import Journals
-from baton_scheduler.limits import MAX_REQUEST_BYTES
 from baton_scheduler.observatory import Observatory
 from baton_scheduler.office import Office
+from baton_scheduler.ports import STOP_GRACE_S, Addresses, open_ports
 from baton_scheduler.recording.file import TraceFile
-from baton_scheduler.status_service import STATUS_SERVICE, StatusService
+from baton_scheduler.status_service import StatusService
 
 log = structlog.get_logger()
 
 TEXT_THREADS = 4  # more than one, so that a short prompt is not tokenised after a long one
-STOP_GRACE_S = 1  # for the last errors to reach their clients
-KEYED_SERVICES = (SERVICE, STATUS_SERVICE, reflection.SERVICE_NAME)  # for an API key; all others need the secret
 
 Publish = Callable[[], Awaitable[None]]
 
@@ -44,29 +41,20 @@ async def serve(
     settings: SchedulerSettings,
     membership: Membership,
     stop: asyncio.Event,
-    listening: Callable[[str, str], None],
+    listening: Callable[[Addresses], None],
     *,
     drain: asyncio.Event,
     reload: asyncio.Event | None = None,
 ) -> None:
     """Serves until `stop` is set, or until `drain` is set and the open requests have ended. Raises StartError.
 
-    `listening` is called with the gRPC address and the HTTP URL. Setting `reload` has --config read at once.
+    Setting `reload` has --config read at once.
     """
     async with AsyncExitStack() as stack:
         # The ports and the recording come first, so that what is wrong with one is reported before any download.
-        server, port = open_server(
-            settings.host,
-            settings.grpc_port,
-            membership.secret,
-            port_flag="--grpc-port",
-            public_services=KEYED_SERVICES,
-            max_receive_bytes=MAX_REQUEST_BYTES,
-        )
-        # Closed last, as the requests that the server's stop ends are recorded too.
+        # The recording is closed last, as the requests that the server's stop ends are recorded too.
         recording = await stack.enter_async_context(AsyncExitStack())
-        stack.push_async_callback(server.stop, STOP_GRACE_S)
-        sockets = stack.enter_context(listening_sockets(settings.host, settings.http_port))
+        ports = open_ports(settings, membership, stack)
         trace = recording.enter_context(closing(TraceFile(settings.record_trace))) if settings.record_trace else None
         source = ConfigSource(model, settings)
         config = await unless_stopped(unless_stopped(on_thread("load", source.read), drain), stop)
@@ -79,29 +67,29 @@ async def serve(
         office = Office(settings, source, config, text_threads, trace)
         if recorder := office.journals.recorder:
             recording.push_async_callback(recorder.close)
-        publish_health = await _mount_health(server, office.observatory)
+        publish_health = await _mount_health(ports.servers, office.observatory)
         fleet = FleetService(office, publish_health)
-        fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, server)
-        InferenceService(office).mount(server)
-        status_service_pb2_grpc.add_StatusServiceServicer_to_server(StatusService(office), server)
+        fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, ports.internal)
+        InferenceService(office).mount(ports.public)
+        status_service_pb2_grpc.add_StatusServiceServicer_to_server(StatusService(office), ports.public)
         reflected = Reflection(office.callers, [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflected, server)
-        await server.start()
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflected, ports.public)
+        for server in ports.servers:
+            await server.start()
 
         async def apply(config: Config) -> None:
             office.apply(config)
             await publish_health()
 
-        http = HttpServer(make_app(office, body_thread), stop, STOP_GRACE_S)
-        address = join_address(settings.host, port)
-        url = f"http://{join_address(settings.host, sockets[0].getsockname()[1])}"
+        http = HttpServer(make_app(office, body_thread), stop, STOP_GRACE_S, ports.http_tls)
+        address, url, _ = ports.addresses
         async with asyncio.TaskGroup() as group:
-            group.create_task(http.serve(sockets))
+            group.create_task(http.serve(ports.sockets))
             following = group.create_task(source.follow(reload or asyncio.Event(), apply))
             log.info("listening", address=address, url=url, model=office.journals.model, placement=settings.placement)
-            if not office.callers.need_keys and not all(map(_is_loopback, sockets)):
+            if not office.callers.need_keys and not all(map(_is_loopback, ports.sockets)):
                 log.warning("anyone who reaches this address is served; give --api-key", host=settings.host)
-            listening(address, url)
+            listening(ports.addresses)
             await unless_stopped(_drain(drain, office.journals, publish_health, settings.drain_timeout), stop)
             stop.set()
             following.cancel()
@@ -113,7 +101,7 @@ def _is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-async def _mount_health(server: grpc.aio.Server, observatory: Observatory) -> Publish:
+async def _mount_health(servers: set[grpc.aio.Server], observatory: Observatory) -> Publish:
     checks = health.aio.HealthServicer()
 
     async def publish() -> None:
@@ -122,7 +110,8 @@ async def _mount_health(server: grpc.aio.Server, observatory: Observatory) -> Pu
             await checks.set(name, status.SERVING if observatory.serving else status.NOT_SERVING)
 
     await publish()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    for server in servers:
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     return publish
 
 

@@ -33,8 +33,13 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    """A channel to one of Baton's servers. It connects at the first call. Make it on the event loop that uses it."""
+def open_channel(
+    address: str, credentials: grpc.ChannelCredentials | None = None, server_name: str | None = None
+) -> grpc.aio.Channel:
+    """A channel to one of Baton's servers. It connects at the first call. Make it on the event loop that uses it.
+
+    With `credentials`, the server's certificate must name `server_name`, or else the address's host.
+    """
     options = (
         *_KEEPALIVE,
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -48,7 +53,10 @@ def open_channel(address: str) -> grpc.aio.Channel:
         # A proxy that is set for model downloads cannot reach Baton's own services.
         ("grpc.enable_http_proxy", 0),
     )
-    return grpc.aio.insecure_channel(address, options)
+    if credentials is None:
+        return grpc.aio.insecure_channel(address, options)
+    named = [("grpc.default_authority", server_name)] if server_name else []
+    return grpc.aio.secure_channel(address, credentials, [*options, *named])
 
 
 def open_server(
@@ -59,6 +67,7 @@ def open_server(
     port_flag: str,
     public_services: Collection[str] = (),
     max_receive_bytes: int = MAX_MESSAGE_BYTES,
+    credentials: grpc.ServerCredentials | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that holds its port but is not started, and that port. `port_flag` is named if the port is taken.
 
@@ -82,7 +91,9 @@ def open_server(
         ),
     )
     try:
-        return server, server.add_insecure_port(address)
+        return server, server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(
+            address
+        )
     except RuntimeError:
         raise StartError(f"Cannot listen on {address}: choose another port with {port_flag}.") from None
 

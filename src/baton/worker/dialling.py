@@ -4,11 +4,14 @@ import asyncio
 from contextlib import suppress
 
 import grpc
+import structlog
 
 from baton.rpc.membership import Membership
 from baton.rpc.silence import Silence
 from baton.rpc.stubs.fleet_pb2 import CheckAttachedRequest
 from baton.rpc.stubs.fleet_pb2_grpc import FleetServiceStub
+
+log = structlog.get_logger()
 
 FRESH_TRY_S = 1.0
 ODD_SILENCE_S = 2.0
@@ -23,9 +26,13 @@ async def connect(address: str, membership: Membership) -> grpc.aio.Channel:
     """
     kept = membership.dial(address)
     tries = {asyncio.create_task(kept.channel_ready()): kept}
+    said: set[str] = set()
     try:
         while not (done := (await asyncio.wait(tries, timeout=FRESH_TRY_S, return_when=asyncio.FIRST_COMPLETED))[0]):
             await _give_up(tries, keep=1)
+            if (reason := await _failure_of(kept)) and reason not in said:
+                said.add(reason)
+                log.warning("cannot reach the scheduler; still trying", scheduler=address, reason=reason)
             fresh = membership.dial(address)
             tries[asyncio.create_task(fresh.channel_ready())] = fresh
         return tries.pop(done.pop())
@@ -46,6 +53,17 @@ async def until_given_up(address: str, membership: Membership, boot_id: str, sil
                 if not (await FleetServiceStub(channel).CheckAttached(question, timeout=ANSWER_TIMEOUT_S)).attached:
                     return
         silence.broken()
+
+
+async def _failure_of(channel: grpc.aio.Channel) -> str | None:
+    """Why it does not connect, such as a certificate that is not trusted. Only a failed call tells."""
+    if channel.get_state() is not grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+        return None
+    try:
+        await FleetServiceStub(channel).CheckAttached(CheckAttachedRequest(), timeout=FRESH_TRY_S)
+    except grpc.aio.AioRpcError as error:
+        return error.details()
+    return None
 
 
 async def _give_up(tries: dict[asyncio.Task[None], grpc.aio.Channel], *, keep: int) -> None:

@@ -131,7 +131,9 @@ def _raise_if_refused(address: str, error: grpc.aio.AioRpcError) -> None:
             "--cluster-secret-file."
         ) from None
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        raise StartError(f"{address} is not a Baton scheduler; correct --scheduler-address.") from None
+        raise StartError(
+            f"{address} is not a Baton scheduler, or not its --cluster-port; correct --scheduler-address."
+        ) from None
 
 
 async def _stay(

@@ -14,12 +14,15 @@ _EXAMPLES = "such as grpc://127.0.0.1:50051 or http://127.0.0.1:8000"
 
 
 @asynccontextmanager
-async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Client]:
-    """`grpc://` and `grpcs://` are Baton's API, as is a bare host:port. `http://` and `https://` are OpenAI's."""
+async def connect(url: str, api_key: str | None = None, ca_file: str | None = None) -> AsyncIterator[Client]:
+    """`grpc://` and `grpcs://` are Baton's API, as is a bare host:port. `http://` and `https://` are OpenAI's.
+
+    `ca_file` holds the certificates to trust, in place of the system's.
+    """
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise StartError("The API key must be printable ASCII, not empty and without spaces or line ends.")
     url = checked_url(url if "://" in url else f"grpc://{url}")
-    client = GrpcClient(url, api_key) if url.startswith("grpc") else HttpClient(url, api_key)
+    client = (GrpcClient if url.startswith("grpc") else HttpClient)(url, api_key, ca_file)
     try:
         yield client
     finally:

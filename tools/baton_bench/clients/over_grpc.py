@@ -9,8 +9,10 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
+from baton.rpc.certificates import client_credentials
 from baton.rpc.stubs.status_pb2 import GetStatusRequest
 from baton.rpc.stubs.status_service_pb2_grpc import StatusServiceStub
+from baton.settings import TlsSettings
 from baton_bench.clients.interface import ASIDE_TIMEOUT_S, Call, CallError, Client, Fault
 from baton_bench.clients.reception import Reception, Route, Usage
 from baton_client.v1.inference_pb2 import GenerateRequest, GenerateResponse, ListModelsRequest
@@ -33,11 +35,11 @@ _FAULTS: dict[grpc.StatusCode, Fault] = {
 class GrpcClient(Client):
     protocol = "grpc"
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, ca_file: str | None = None) -> None:
         super().__init__(url, api_key)
         scheme, _, address = url.partition("://")
-        if scheme == "grpcs":
-            self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(), _CHANNEL_OPTIONS)
+        if scheme == "grpcs" and (credentials := client_credentials(TlsSettings(True, ca_file))):
+            self._channel = grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
         else:
             self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = InferenceServiceStub(self._channel)

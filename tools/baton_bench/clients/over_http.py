@@ -1,6 +1,7 @@
 """OpenAI's completions and chat routes, as Baton, vLLM, SGLang, llama.cpp and others serve them."""
 
 import re
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from baton.rpc.certificates import File, trust
 from baton_bench.clients.events import EventReader, error_text
 from baton_bench.clients.interface import ASIDE_TIMEOUT_S, Call, CallError, Client, Fault
 from baton_bench.clients.reception import Reception
@@ -39,13 +41,14 @@ class _Models(msgspec.Struct):
 class HttpClient(Client):
     protocol = "openai"
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, ca_file: str | None = None) -> None:
         super().__init__(url, api_key)
         self.root = url.removesuffix("/v1")
         self._refused: frozenset[str] = frozenset()
+        tls = trust(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), File("--tls-ca-file", ca_file)) if ca_file else True
         self._session = aiohttp.ClientSession(
             # An idle connection is dropped before uvicorn's 5 s, or a request could meet it closing.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=tls),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"content-type": "application/json", "accept-encoding": "identity"},

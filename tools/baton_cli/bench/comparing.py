@@ -55,7 +55,7 @@ async def _ask_both(urls: Sequence[str], prompts: Sequence[str], settings: Outpu
     async with AsyncExitStack() as stack:
         ends = []
         for url, key in zip(urls, (settings.api_key, settings.second_api_key or settings.api_key), strict=True):
-            client = await stack.enter_async_context(connect(url, checked_key(key)))
+            client = await stack.enter_async_context(connect(url, checked_key(key), settings.tls_ca_file))
             model = next(iter(await served_models(client, settings.served_model_name)))
             ends.append((client, describe_server(client, model, await read_status(client))))
         pairs: list[Pair] = []

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
@@ -53,7 +54,7 @@ def _listen(family: socket.AddressFamily, address: tuple[object, ...]) -> socket
 class HttpServer(uvicorn.Server):
     """Serves until `stop` is set. It leaves signals to the process, and does not wake while it is idle."""
 
-    def __init__(self, app: ASGIApp, stop: asyncio.Event, grace_s: int) -> None:
+    def __init__(self, app: ASGIApp, stop: asyncio.Event, grace_s: int, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -66,6 +67,8 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=grace_s,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
         self._stop = stop
         logging.getLogger("uvicorn.error").addFilter(_is_news)
