@@ -19,7 +19,7 @@ ROWS = {
     "`logprobs`": ["MAX_TOP_LOGPROBS"],
     "`stop`": ["MAX_STOPS", "MAX_STOP_CHARS"],
     "`stop_token_ids`": ["MAX_LISTED_TOKENS"],
-    "Token ids in `resume`": ["MAX_RESUMED_TOKENS"],
+    "Token ids in `resume`": ["MAX_RESUMED_TOKENS", "MAX_RESUMED_HELD_CHARS"],
     "Chat messages": ["MAX_MESSAGES", "MAX_TOOL_CALLS"],
     "`tools`": ["MAX_TOOLS", "MAX_NAME_CHARS"],
     "Characters of a schema": ["MAX_SCHEMA_CHARS"],

@@ -52,6 +52,7 @@ def test_ids_that_the_grammar_refuses_are_the_callers_fault(split, text):
     split.wait_until_idle()
 
 
+@pytest.mark.interop
 def test_the_clients_ride_out_a_scheduler_that_is_killed_and_started_again(apart):
     def decoders():
         return [worker for worker in apart.status().workers if worker.role == "decode"]
@@ -60,9 +61,9 @@ def test_the_clients_ride_out_a_scheduler_that_is_killed_and_started_again(apart
     workers = {worker.pid for worker in apart.status().workers}
     with ThreadPoolExecutor() as threads, ExitStack() as stack:
         clients = [stack.enter_context(kind(apart.address, timeout=240)) for kind in (Client, Blocking)]
+        bare = apart.stream(**seeded("bare", 10, 30_000))
         whole = threads.submit(clients[0].generate, PROMPT, **LONG)
         streams = [stack.enter_context(client.stream(PROMPT, **LONG)) for client in clients]
-        bare = apart.stream(**seeded("bare", 10, 30_000))
         firsts = [(next(stream), stream.request_id) for stream in streams]
         wait_for(lambda: sum(worker.running for worker in decoders()) == 7, "not all have begun")
         apart.processes["scheduler"].stop(signal.SIGKILL)
@@ -98,4 +99,5 @@ def test_a_frozen_scheduler_is_given_up(apart, monkeypatch):
                 stream.reply()
         finally:
             scheduler.send_signal(signal.SIGCONT)
+    apart.wait_until_serving()
     apart.wait_until_idle()

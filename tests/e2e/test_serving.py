@@ -119,3 +119,11 @@ def test_bad_and_extreme_requests_disturb_nobody(split):
         assert [call.result().usage.output_tokens for call in extremes] == [8] * len(EXTREME)
         disturbed = bystander.result()
     assert answer(disturbed) == answer(split.generate(**request))
+
+
+def test_every_process_is_spawned_and_none_is_a_fork(split):
+    """A fork keeps its parent's command line, and with it a gRPC and a CUDA that no longer work."""
+    split.generate(prompt="a", max_tokens=2, response_format={"regex": "spawned+"})
+    children = split.up.children()
+    assert any("baton.grammar.trial" in child.cmdline() for child in children)
+    assert [child for child in children if child.cmdline() == child.parent().cmdline()] == []

@@ -6,6 +6,7 @@ import pytest
 from baton.core.request import Finish
 from baton_client.v1 import inference_pb2 as pb
 from baton_scheduler.asked import AskedProgress
+from baton_scheduler.errors import InvalidRequest
 from baton_scheduler.resuming import Replay
 from tests.scheduler.test_turns import HERMES
 from tests.support.configs import ConfigFile
@@ -73,11 +74,13 @@ def test_a_flood_of_ids_is_refused_unread(fleet, count, problem):
     assert problem in call.details()
 
 
-def test_a_long_run_of_held_back_space_is_not_searched_again_for_each_token():
-    replay = Replay(2, {0: b" " * 64, 1: b"a"}, 2**17, ["END"], frozenset(), HERMES)
-    text = replay.choices([AskedProgress(0, [1] + [0] * 2**12)], 1)[0].text
-    assert len(text._parser._scan.text) < 64
-    assert text.add(1, Finish.LENGTH)[0].text == " " * 2**18 + "a"
+def test_what_the_event_loop_may_have_to_read_again_is_bounded():
+    replay = Replay(3, {0: b" " * 64, 1: b"a", 2: b'<tool_call>{"'}, 2**18, ["END"], frozenset(), HERMES)
+    text = replay.choices([AskedProgress(0, [1] + [0] * 2000)], 1)[0].text
+    assert text.add(1, Finish.LENGTH)[0].text == " " * 128_000 + "a"
+    for ids in [1] + [0] * 2100, [2] + [1] * 2**17:
+        with pytest.raises(InvalidRequest, match="at most 131072 can be resumed"):
+            replay.choices([AskedProgress(0, ids)], 1)
 
 
 def test_a_whole_reply_that_is_resumed_after_its_last_token_needs_no_worker(fleet, web):

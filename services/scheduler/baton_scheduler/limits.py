@@ -6,6 +6,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logit_bias`
 MAX_RESUMED_TOKENS = 2**20  # of all choices together
+MAX_RESUMED_HELD_CHARS = 2**17  # of an unfinished call, which the event loop reads again if it proves malformed
 
 MAX_MESSAGES = 8192
 MAX_TOOL_CALLS = 8192  # in all messages together

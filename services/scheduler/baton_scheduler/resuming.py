@@ -12,7 +12,7 @@ from baton.core.request import Finish
 from baton_scheduler.asked import AskedProgress
 from baton_scheduler.checks import check_count, check_ids, within
 from baton_scheduler.errors import InvalidRequest
-from baton_scheduler.limits import MAX_RESUMED_TOKENS
+from baton_scheduler.limits import MAX_RESUMED_HELD_CHARS, MAX_RESUMED_TOKENS
 from baton_scheduler.text.output import ChoiceText
 from baton_scheduler.text.turn import TurnForm
 
@@ -67,6 +67,9 @@ class Replay:
                 raise InvalidRequest(field, "goes on past the choice's end; send the ids as they were received")
             spelling += data
             released += said.text.encode()
+        if text.held_chars > MAX_RESUMED_HELD_CHARS:
+            problem = f"ends {text.held_chars} characters into a tool call or white space, but at most"
+            raise InvalidRequest(field, f"{problem} {MAX_RESUMED_HELD_CHARS} can be resumed; ask again without resume")
         if ids:
             length = Finish.LENGTH if len(ids) == self.max_tokens else None
             said, finish = text.add(ids[-1], Finish.STOP if ids[-1] in self.stop_token_ids else length)

@@ -70,6 +70,11 @@ class ChoiceText:
         self._plain = not (stops or form)
         self._partial = b""
 
+    @property
+    def held_chars(self) -> int:
+        """Of what may become a call."""
+        return self._parser.held_chars if self._parser else 0
+
     def add(self, token_id: int, finish: Finish | None) -> tuple[Said, Finish | None]:
         """What this token releases, and why the choice ends with it, if it does."""
         if self._plain and not finish and not self._partial and (whole := _whole(self._token_bytes[token_id])):

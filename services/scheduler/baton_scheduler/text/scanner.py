@@ -22,6 +22,11 @@ class Scanner:
         self.text = ""  # what has not been cut off yet
         self.at = 0
         self.ended = False
+        self._spaces: list[str] = []  # before `text`; set aside, so that a long run is not searched for each token
+
+    @property
+    def held_chars(self) -> int:
+        return sum(map(len, self._spaces)) + len(self.text)
 
     def cut(self) -> str:
         """Takes away what has been read. Until then, setting `at` to 0 goes back to the last cut."""
@@ -50,7 +55,7 @@ class Scanner:
 
     def pass_on_until(self, marker: str, emit: Callable[[str], None]) -> Reading[bool]:
         """Cuts off and emits all up to the white space before the marker, or before the end. Whether it was found."""
-        spaces: list[str] = []  # set aside, so that a long run of them is not searched again for each token
+        spaces = self._spaces
         while True:
             found = self.text.find(marker)
             end = found if found >= 0 else len(self.text) - (0 if self.ended else _overlap(self.text, marker))
@@ -60,9 +65,11 @@ class Scanner:
                 spaces.clear()
             if found >= 0 or self.ended:
                 self.text = "".join(spaces) + self.text
+                spaces.clear()
                 return found >= 0
-            self.at = end - passed
-            spaces.append(self.cut())
+            if end > passed:
+                self.at = end - passed
+                spaces.append(self.cut())
             yield
 
     def braces(self) -> Reading[str | None]:

@@ -49,6 +49,10 @@ class TurnParser:
         """The turn has the one call that it may have."""
         return self.call_count > 0 and not self._form.parallel
 
+    @property
+    def held_chars(self) -> int:
+        return self._scan.held_chars
+
     def feed(self, text: str, *, last: bool) -> Said:
         self._scan.text += text
         self._scan.ended = last
