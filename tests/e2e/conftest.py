@@ -61,10 +61,10 @@ class Apart(Client):
         self._model, self._stack = model, stack
         self.processes = {}
 
-    def start(self, service):
+    def start(self, service, *more):
         flags = ("--scheduler-address", self.address, "--device", "cpu", "--threads", 1, "--kv-cache-tokens", 2**16)
         flags = ("--grpc-port", self._port) if service == "scheduler" else (*flags, "--kv-transport", "grpc")
-        self.processes[service] = self._stack.enter_context(Process(service, "--model", self._model, *flags))
+        self.processes[service] = self._stack.enter_context(Process(service, "--model", self._model, *flags, *more))
         return self.processes[service]
 
 

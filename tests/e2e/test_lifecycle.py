@@ -8,7 +8,7 @@ import threading
 import grpc
 import pytest
 
-from tests.support.cluster import DEADLINE_S, Cluster, Process, is_alive, run_baton, wait_for
+from tests.support.cluster import DEADLINE_S, START_DEADLINE_S, Cluster, Process, is_alive, run_baton, wait_for
 from tests.support.hub import Hub
 from tests.support.traffic import answer, seeded
 
@@ -116,9 +116,10 @@ def test_a_lone_service_stops_cleanly_and_is_taken_back(apart, service):
     assert apart.processes[service].stop() == 0
     assert "Traceback" not in apart.processes[service].output()
     if service != "scheduler":
-        wait_for(lambda: not apart.status().serving, "still serving without a prefill worker")
+        alone = apart.generate(**request)
+        assert (alone.route.transport, answer(alone)) == ("none", answer(before))
     apart.start(service)
-    apart.wait_until_serving()
+    wait_for(lambda: [link.state for link in apart.status().links] in (["ok"], ["slow"]), "no link", START_DEADLINE_S)
     after = apart.generate(**request)
     assert after.route.transport == "grpc"
     assert answer(after) == answer(before)

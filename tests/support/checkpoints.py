@@ -56,6 +56,10 @@ def write_checkpoint(folder, family="llama", *, tokenizer=False, seed=0, **overr
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
             shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder / name)
+    return write_weights(folder, seed)
+
+
+def write_weights(folder, seed=0):
     spec, generator = read_spec(folder), torch.Generator().manual_seed(seed)
     weights = {}
     for name, shape in weight_shapes(spec).items():

@@ -100,10 +100,12 @@ class Member:
         self.reports, self.attachments, self.orders = [], 0, asyncio.Queue()
         self.task = self.link = None
         self.drain = asyncio.Event()
+        self.paused = False
         self._permits, forward = None, runner.forward
 
         def gated_forward(plan, threads):
-            if permits := self._permits:
+            if (permits := self._permits) and not permits.acquire(blocking=False):
+                self.paused = True
                 permits.acquire()
             forward(plan, threads)
 
@@ -166,7 +168,9 @@ class Member:
 
 
 class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextManager):
-    def __init__(self, folder, transport="nixl"):
+    def __init__(self, folder, transport="nixl", scheduler=None):
+        """With the address of a real `scheduler`, the workers join that, and their members hear no reports."""
+        self.scheduler = scheduler
         self.folder, self.transport, self.members, self.refusal = folder, transport, {}, None
 
     async def __aenter__(self):
@@ -186,11 +190,13 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
             if not task.cancelled():
                 task.result()
 
-    async def worker(self, *, port=0, lease_ms=600_000, weights="test", drain_timeout=600, stall_timeout=600, **engine):
+    async def worker(
+        self, *, port=0, lease_ms=600_000, weights="test", drain_timeout=600, stall_timeout=600, steps=None, **engine
+    ):
         """By default no lease expires within a test, so that no timeout hides a block that is not let go."""
         runner = runner_for(self.folder, **engine)
         settings = WorkerSettings(
-            scheduler_address=self.address,
+            scheduler_address=self.scheduler or self.address,
             worker_port=port,
             kv_transport=self.transport,
             kv_lease_ms=lease_ms,
@@ -200,6 +206,8 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
         listener = await worker_module.listen(settings, MEMBER)
         hello = worker_module.introduce("decode", None, runner, weights, settings, listener.port)
         self.members[hello.boot_id] = member = Member(runner, hello)
+        if steps:
+            member.pause_after(steps)
 
         listener.health.publish = publish = mock.AsyncMock(wraps=listener.health.publish)
 
@@ -209,7 +217,7 @@ class Rig(fleet_pb2_grpc.FleetServiceServicer, contextlib.AbstractAsyncContextMa
 
         with mock.patch.object(worker_module, "open_transport", open_slow_link):
             member.task = asyncio.create_task(worker_module.work(runner, hello, settings, listener, member.drain))
-            await until(lambda: (member.reports and publish.await_count) or member.task.done())
+            await until(lambda: ((member.reports or self.scheduler) and publish.await_count) or member.task.done())
         return member
 
     async def failure_of(self, member):

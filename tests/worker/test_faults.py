@@ -1,11 +1,15 @@
 """Hand-offs between two real workers, when something is cancelled, slow, lost or wrong."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
 
 from baton_decode.quarantine import QuarantineFull
-from tests.support.worker_rig import Rig, on_loop, record_of, until
+from tests.support.checkpoints import runner_for
+from tests.support.lagging import LaggingDevice
+from tests.support.relay import Relay
+from tests.support.worker_rig import Rig, alone, on_loop, record_of, until
 
 
 @pytest.fixture(autouse=True)
@@ -136,6 +140,51 @@ async def test_the_blocks_of_a_delayed_read_stay_pinned_until_it_ends(folder, pl
         await d.link.let_through()
         assert await d.output(large) == plain(large)
         await rig.emptied()
+
+
+@on_loop
+async def test_a_read_that_does_not_end_fails_its_hand_off_though_the_source_answers(folder):
+    async with Rig(folder) as rig:
+        p, d = await rig.worker(), await rig.worker(lease_ms=700)
+        record = record_of(0, 40)
+        await being_read(p, d, record)
+        assert "a read did not end in 0.7" in (await d.returned(record)).reason
+        await until(lambda: d.held == 3 and not p.held)
+        await d.link.let_through()
+        await rig.emptied()
+
+
+@on_loop
+async def test_a_source_that_is_cut_off_from_its_reader_fails_the_hand_off(folder):
+    async with Rig(folder) as rig:
+        p, d = await rig.worker(max_num_batched_tokens=40), await rig.worker(lease_ms=700)
+        async with Relay(p.hello.address) as relay:
+            p.peer.address, record = relay.address, record_of(0, 70)
+            await half_computed(p, d, record)
+            relay.cut()
+            assert "has been silent" in (await d.returned(record)).reason
+            p.cancel(record)
+            p.resume()
+            await rig.emptied()
+
+
+@on_loop
+async def test_a_block_that_a_queued_step_writes_is_not_read_into_until_the_step_ends(folder):
+    async with Rig(folder) as rig:
+        engine = {"kernels": "reference", "dtype": "float32", "max_num_seqs": 2, "kv_cache_tokens": 64}
+        p, d = await rig.worker(**engine), await rig.worker(**engine, on=LaggingDevice())
+        cancelled, record = record_of(0, 50), record_of(1, 50)
+        d.pause_after(2)
+        d.decode(cancelled)
+        await until(lambda: d.tokens(cancelled))
+        d.cancel(cancelled)
+        await only_the_source_ordered(p, d, record)
+        d.decode(record, p)
+        await asyncio.sleep(0.1)
+        assert not d.link.reads
+        d.resume()
+        expected = alone(runner_for(folder, **engine), record)
+        assert [each.token.id for each in await d.output(record)] == [each.token.id for each in expected]
 
 
 @on_loop
