@@ -14,13 +14,12 @@ from random import Random
 from benchmarks.stress import model
 from benchmarks.stress.asks import Ask, with_one_block_changed
 from benchmarks.stress.callers import Answer, Callers
-from benchmarks.stress.faults import LEASE_S
 from benchmarks.stress.fleet import SCHEDULER, Fleet
 from benchmarks.stress.network import Network
 from benchmarks.stress.scores import Scores
 from benchmarks.stress.storm import Round, Storm, plan
 
-_WORKER = ("--kv-cache-tokens", 8192, "--max-num-batched-tokens", 128, "--kv-lease-ms", 1000 * LEASE_S)
+_WORKER = ("--kv-cache-tokens", 8192, "--max-num-batched-tokens", 128)
 _HASTY = (*_WORKER, "--drain-timeout", 0.05)  # after a SIGTERM its streams move, while the others' finish
 WORKERS = {"prefill-0": _HASTY, "prefill-1": _WORKER, "decode-0": _HASTY, "decode-1": _WORKER}
 
@@ -79,8 +78,10 @@ def judge_faults(rounds: list[Round], scores: Scores) -> None:
     for kind in sorted({each.kind for each in rounds}, key=lambda kind: kind.name):
         its = [each for each in rounds if each.kind is kind]
         met, displaced = sum(each.met_work for each in its), sum(each.displaced for each in its)
+        # A single fault may come just as its victim's work ends.
+        must_displace = kind.displaces and len(its) > 1
         figure = f"{met} of {len(its)}; {displaced} placed again"
-        scores.judge(f"  {kind.name}", figure, "some", met > 0 and (displaced > 0 or not kind.displaces))
+        scores.judge(f"  {kind.name}", figure, "some", met > 0 and (displaced > 0 or not must_displace))
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from random import Random
 from typing import NamedTuple
 
+from baton.settings import WorkerSettings
 from benchmarks.stress.fleet import SCHEDULER, Fleet, until
 
-LEASE_S = 3  # of the workers: short, so that faults outlast it
+LEASE_S = WorkerSettings.kv_lease_ms / 1000
 BRIEF_S = (0.2, 1.2)
 
 
@@ -50,7 +51,7 @@ class Faults:
 
     async def cut_from_peers(self, name: str, draw: Random) -> None:
         with self._fleet.network.cut_from_peers(name):
-            await asyncio.sleep(draw.uniform(1.5 * LEASE_S, 2.5 * LEASE_S))
+            await asyncio.sleep(draw.uniform(1.2 * LEASE_S, 2.2 * LEASE_S))
 
     async def kill_scheduler(self, *_: object) -> None:
         self._fleet.processes[SCHEDULER].kill()

@@ -14,7 +14,7 @@ from benchmarks.stress.fleet import SCHEDULER, Fleet, WorkerStatus, until
 
 EARLY_SHARE = 0.6  # of a round's requests are sent just before its fault, and the rest during it
 MOST_IN_FLIGHT = 100  # a round waits for fewer, so that a slow model is not buried
-AIMING_S = 0.5  # how long a fault waits for its victim to have work, before it takes any worker that has
+AIMING_S = 0.3  # how long a fault waits for its victim to have work, before it takes any worker that has
 
 
 @dataclass
@@ -113,8 +113,9 @@ class Storm:
         while True:
             ready = await self._fleet.ready()
             workers, waited_s = [ready[name] for name in preferred if name in ready], time.monotonic() - began_s
-            if len(workers) > 1 and (_has_work(workers[0]) or waited_s > AIMING_S):
-                return max(workers, key=_has_work)
+            busy = [worker for worker in (workers if waited_s > AIMING_S else workers[:1]) if _has_work(worker)]
+            if len(workers) > 1 and (busy or not self._in_flight()):
+                return (busy or workers)[0]
             if waited_s > 120:
                 raise TimeoutError("two workers were not ready for 120 s")
             await asyncio.sleep(0.005)
