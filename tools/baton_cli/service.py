@@ -35,6 +35,7 @@ log = structlog.get_logger()
 
 STOP_TIMEOUT_S = 8  # a worker that is still loading cannot be interrupted, and is not waited for beyond this
 DRAIN_MARGIN_S = 3  # a service ends its own drain, and is stopped only if it is this late
+COLLECT_EVERY_S = 60  # the libraries' objects are frozen, so this walks only those of open requests
 
 Serve = Callable[[asyncio.Event, asyncio.Event], Awaitable[None]]  # takes `stop` and `drain`
 
@@ -120,6 +121,12 @@ def _shorten_collections() -> None:
     gc.set_threshold(20_000)
 
 
+def _keep_collecting() -> None:
+    """Calls leave cycles in grpcio and asyncio. By itself Python may not look at those of long calls for hours."""
+    gc.collect()
+    asyncio.get_running_loop().call_later(COLLECT_EVERY_S, _keep_collecting)
+
+
 def _allow_many_connections() -> None:
     """Each HTTP request holds a connection, and the usual limit of 1,024 open files is less than the queue holds."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -164,6 +171,7 @@ async def _serve_until_signalled(serve: Serve, drain_timeout_s: float) -> None:
 
     loop.add_signal_handler(signal.SIGINT, stop.set)
     loop.add_signal_handler(signal.SIGTERM, terminate)
+    loop.call_later(COLLECT_EVERY_S, _keep_collecting)
     serving = asyncio.ensure_future(serve(stop, drain))
     await asyncio.wait([serving, asyncio.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([serving], timeout=STOP_TIMEOUT_S)
