@@ -57,7 +57,8 @@ def test_baton_up_replaces_whatever_ends_and_makes_its_own_secret(tiny_model):
     def pids():
         shown = run_baton("status", "--json", "--scheduler-address", baton.address, env=no_secret).stdout
         status = json.loads(shown or "{}")
-        return {w["id"]: w["pid"] for w in status["workers"]} if status.get("serving") else {}
+        is_whole = len(status.get("workers", ())) == 2 and not status["link_counts"].get("unchecked")
+        return {worker["id"]: worker["pid"] for worker in status["workers"]} if is_whole else {}
 
     def replaced(name):
         return (now := pids()) and now[name] != before[name] and now

@@ -114,6 +114,7 @@ def test_a_secret_that_cannot_serve_ends_the_start(settings, problem):
 
 def test_a_pass_serves_one_address_for_as_long_as_its_scheduler_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     nothing = ClusterSettings()
     with ExitStack() as stack:
         leave_pass("0.0.0.0:7000", Pass("127.0.0.1:7001", ClusterSettings(SECRET)), stack)
@@ -123,6 +124,9 @@ def test_a_pass_serves_one_address_for_as_long_as_its_scheduler_runs(tmp_path, m
         assert (insider.address, insider.membership.secret) == ("127.0.0.1:7001", SECRET)
         assert Insider.at("localhost:7000", ClusterSettings("x" * 16)).membership.secret == "x" * 16
         assert not any(can_be_insider(other, nothing) for other in ("elsewhere.invalid:7000", "127.0.0.1:7002"))
+        with monkeypatch.context() as terminal:
+            terminal.setenv("XDG_RUNTIME_DIR", str(tmp_path.parent))
+            assert find_pass("127.0.0.1:7000")
         left = path.read_bytes()
     assert not path.exists()
     path.write_bytes(left)  # as after SIGKILL

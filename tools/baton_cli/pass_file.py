@@ -31,8 +31,9 @@ def local_address(listening: str) -> str:
 
 def leave_pass(listening: str, given: Pass, stack: ExitStack) -> None:
     """The pass holds until `stack` is closed, or the process ends. Raises OSError."""
-    _folder().mkdir(0o700, exist_ok=True)
-    path = _path(listening)
+    folder = _folders()[0]
+    folder.mkdir(0o700, exist_ok=True)
+    path = _path(folder, listening)
     descriptor, draft = tempfile.mkstemp(dir=path.parent)  # which only its owner can read
     file = stack.enter_context(os.fdopen(descriptor, "w"))
     fcntl.flock(file, fcntl.LOCK_EX)
@@ -47,12 +48,13 @@ def leave_pass(listening: str, given: Pass, stack: ExitStack) -> None:
 
 def find_pass(address: str) -> Pass | None:
     """That of the scheduler whose gRPC port is at `address`, if this user runs it on this machine."""
-    with suppress(OSError), _path(address).open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            internal, cluster = json.load(file)
-            return Pass(internal, ClusterSettings(**cluster))
+    for folder in _folders():
+        with suppress(OSError), _path(folder, address).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                internal, cluster = json.load(file)
+                return Pass(internal, ClusterSettings(**cluster))
     return None
 
 
@@ -62,13 +64,13 @@ def _remove(path: Path, ours: os.stat_result) -> None:
             path.unlink()
 
 
-def _folder() -> Path:
-    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
-    return Path(runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir(), f"baton-{os.getuid()}")
+def _folders() -> list[Path]:
+    """The best first. A scheduler that runs as a system's service has no runtime folder, though its user may."""
+    roots = os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir()
+    return [Path(root, f"baton-{os.getuid()}") for root in roots if os.access(root, os.W_OK)]
 
 
-def _path(address: str) -> Path:
-    folder = _folder()
+def _path(folder: Path, address: str) -> Path:
     facts = folder.lstat()
     if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o077:
         raise PermissionError(f"{folder} is not a folder of this user's alone")
