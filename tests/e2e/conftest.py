@@ -61,10 +61,12 @@ class Apart(Client):
         self._model, self._stack = model, stack
         self.processes = {}
 
-    def start(self, service, *more):
+    def start(self, service, *more, **options):
         flags = ("--scheduler-address", self.address, "--device", "cpu", "--threads", 1, "--kv-cache-tokens", 2**16)
         flags = ("--grpc-port", self._port) if service == "scheduler" else (*flags, "--kv-transport", "grpc")
-        self.processes[service] = self._stack.enter_context(Process(service, "--model", self._model, *flags, *more))
+        self.processes[service] = self._stack.enter_context(
+            Process(service, "--model", self._model, *flags, *more, **options)
+        )
         return self.processes[service]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,41 @@ def test_a_frozen_workers_stream_goes_on_elsewhere_and_the_worker_comes_back_emp
     wait_until_paired(baton)
     baton.wait_until_idle()
     assert logprobs_of(messages) == logprobs_of([baton.generate(**request)])
+
+
+FAULTY_WORKER = """
+import itertools, threading, torch
+from baton.engine.runner import Runner
+from baton_cli.main import main
+
+def forward(runner, plan, threads, steps=itertools.count(), sound=Runner.forward):
+    if threading.current_thread().name == "engine" and next(steps) == 5:
+        {}
+    sound(runner, plan, threads)
+
+Runner.forward = forward
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise torch.AcceleratorError('CUDA error: an illegal memory access')", "an illegal memory access"),
+        ("threading.Event().wait()", "the engine has been blocked for 5 s"),
+    ],
+)
+def test_an_engine_that_fails_or_hangs_ends_its_process_and_its_streams_go_on(baton, fault, cause):
+    sound = baton.processes["decode"]
+    faulty = baton.start("decode", program=(sys.executable, "-c", FAULTY_WORKER.format(fault)))
+    baton.processes["decode"] = sound
+    faulty.wait_for_output("link checked|SLOW LINK")
+    baton.wait_until_idle()
+    requests = [seeded(f"{cause} {i}", 100, 200) for i in range(4)]
+    replies = [call.result() for call in [baton.submit(**request) for request in requests]]
+    assert (faulty.process.wait(DEADLINE_S), cause in faulty.output()) == (1, True)
+    assert max(reply.route.attempts for reply in replies) == 2
+    assert [answer(reply) for reply in replies] == [answer(baton.generate(**request)) for request in requests]
 
 
 def test_a_scheduler_that_was_frozen_for_longer_than_its_timeout_keeps_its_workers_and_their_work(baton):
