@@ -48,13 +48,14 @@ def up(
     scheduler: SchedulerSettings,
     engine: EngineSettings,
     kv_transport: Transport,
+    stall_timeout: Annotated[float, One(WorkerSettings)],
     cluster: ClusterSettings,
     logs: LogSettings,
 ) -> None:
     """Run a scheduler and its workers on this machine, until stopped."""
     from baton_cli.supervisor import Deployment, Supervisor, supervise
 
-    supervise(Deployment(model, fleet, scheduler, engine, kv_transport, logs, cluster), Supervisor.watch)
+    supervise(Deployment(model, fleet, scheduler, engine, kv_transport, logs, cluster, stall_timeout), Supervisor.watch)
 
 
 @app.command()

@@ -46,6 +46,7 @@ class Deployment:
     kv_transport: Literal["nixl", "grpc"]
     logs: LogSettings
     cluster: ClusterSettings
+    stall_timeout: float = WorkerSettings.stall_timeout
 
 
 class Supervisor:
@@ -133,7 +134,13 @@ class Supervisor:
         address = local_address(for_workers)
         shares = share_out(plan.engine, workers=len(workers), gpus=await workers[0].gpus, cores=usable_cores())
         for worker, engine in zip(workers, shares, strict=True):
-            settings = WorkerSettings(worker_id=worker.name, scheduler_address=address, kv_transport=plan.kv_transport)
+            settings = WorkerSettings(
+                worker_id=worker.name,
+                scheduler_address=address,
+                kv_transport=plan.kv_transport,
+                drain_timeout=plan.scheduler.drain_timeout,
+                stall_timeout=plan.stall_timeout,
+            )
             worker.begin(engine=engine, worker=settings, **common)
             self._say(f"{worker.name}: on {engine.device}")
         insider = Insider(address, Membership.of(plan.cluster))
