@@ -34,6 +34,7 @@ class Pull:
         self._requests: asyncio.Queue[HandOffRequest] = asyncio.Queue()  # at most a term's renewals
         self._requests.put_nowait(HandOffRequest(open=attempt_to_proto(job.record.attempt)))
         self._source: Source | None = None
+        self._call: HandOffCall | None = None
         self._last_offer_s = self._reserved_s = 0.0
         self._reading_s = 0.0  # of all reads together
 
@@ -58,7 +59,8 @@ class Pull:
         while True:
             decision = self._advance()
             if self.hand_off.settled:
-                talk.cancel()
+                # grpcio leaks the memory of a read whose task is cancelled. Cancelling the call ends the task too.
+                (self._call or talk).cancel()
                 return bool(decision.adopt)
             await wait_for_change(self._changed, self.hand_off.wake_s)
 
@@ -128,7 +130,7 @@ class Pull:
         reason = f"{self._peer.worker_id} ended the hand-off without a verdict"
         try:
             channel, self._source = await self._sources.reach(self._peer)
-            call = PrefillServiceStub(channel).HandOff()
+            self._call = call = PrefillServiceStub(channel).HandOff()
             sender = asyncio.create_task(self._send(call))
             try:
                 async for response in call:

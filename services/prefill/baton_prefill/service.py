@@ -168,10 +168,10 @@ class PrefillService(PrefillServiceServicer):
 
 
 async def _listen(prompt: _Prompt, requests: AsyncIterator[HandOffRequest]) -> None:
-    """Ends when the reader has left. It is for the reader to tell the scheduler why."""
+    """Ends when the reader has read all, or has left. It is for the reader to tell the scheduler why."""
     async for request in requests:
         if request.HasField("all_read"):
             prompt.end(Verdict(Outcome.CONFIRMED))
-        else:
-            prompt.lease.renew(now_s())
-            prompt.responses.put_nowait(HandOffResponse(renewal=request.renewal))
+            return  # a further read would be cancelled, and grpcio would leak its memory
+        prompt.lease.renew(now_s())
+        prompt.responses.put_nowait(HandOffResponse(renewal=request.renewal))
