@@ -4,10 +4,9 @@ Tokens and the owners of blocks are checked at every moment, and the toy model f
 """
 
 from collections import Counter
-from contextlib import suppress
 from itertools import product
 
-from baton_scheduler.errors import NoWorker
+from baton_scheduler.policy.suspects import BLAMED_AT
 from tests.histories import mishaps
 from tests.histories.node import TERM_S
 from tests.histories.world import World
@@ -35,8 +34,7 @@ def stir(world):
     for _ in range(random.choice([2, 4, 7])):
         if crossed:
             mishaps.swap_roles(world)
-        with suppress(NoWorker):
-            world.submit()
+        world.submit()
         for _ in range(random.choice([1, 10, 30] if crossed else [1, 10, 80, 150])):
             if world.just_reached == aim and random.random() < 0.5:
                 random.choice([mishaps.cancel, mishaps.death, mishaps.freeze, mishaps.partition])(world)
@@ -64,6 +62,9 @@ def live_through(seed):
     world.broken_read_share = 0
     settle(world)
     assert world.endings.keys() == world.records.keys(), "a request never ends"
+    for request_id, how in world.endings.items():
+        if how not in ("finished", "cancelled"):
+            assert (how, world.failures[request_id] >= BLAMED_AT) == ("AttemptsExhausted", True)
     for (request_id, choice), tokens in world.expected.items():
         assert world.endings[request_id] != "finished" or world.received[request_id, choice] == tokens
     assert [node.batcher.pool.held for node in world.nodes] == [0] * len(world.nodes)

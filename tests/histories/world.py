@@ -29,6 +29,7 @@ class World:
         self.now_s = self.scheduler_s = 0
         self.broken_read_share, self.just_reached = 0, None
         self.records, self.expected, self.received = {}, {}, defaultdict(list)
+        self.failures = Counter()  # of each request's attempts
         self.starts, self.stages, self.endings, self.seen = {}, {}, {}, Counter()
 
     def reach(self, attempt, stage):
@@ -146,6 +147,7 @@ class World:
         for retry in decision.retries:
             assert "skipped" not in retry.reason
             self.just_reached = "queued again"
+            self.failures[retry.attempt.request_id] += retry.cause in ("worker_lost", "failed")
             self.seen[f"placed again: {retry.cause}"] += 1
         for start in decision.starts:
             self._start(start)
