@@ -15,7 +15,8 @@ from baton_cli.main import app
 from baton_cli.terminal import printable
 from tests.support.cluster import free_port, run_baton
 from tests.support.dialects import write_family
-from tests.support.standins import DEADLINE_S, running_scheduler
+from tests.support.pieces import build_tokenizer, write_model
+from tests.support.standins import DEADLINE_S, running_scheduler, wait_until
 
 
 @pytest.fixture
@@ -69,9 +70,9 @@ def test_commands_that_serve_nothing_load_no_model_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
-@pytest.mark.parametrize("command", [["status"], ["generate", "Hello"]])
+@pytest.mark.parametrize("command", [["status"], ["generate", "Hello"], ["drain", "decode-0"]])
 def test_without_a_server_a_command_says_how_to_start_one(command):
-    result = run_baton(*command, "--scheduler-address", f"127.0.0.1:{free_port()}")
+    result = run_baton(*command, "--scheduler-address", f"127.0.0.1:{free_port()}", env={"BATON_CLUSTER_SECRET": ""})
     assert result.returncode == 1
     [line] = result.stderr.splitlines()
     assert "baton up" in line
@@ -89,6 +90,21 @@ def test_chat_shows_reasoning_apart_from_the_answer(tmp_path, monkeypatch, capsy
     assert "two" in printed.out.splitlines()
     assert "one" in printed.err.splitlines()
     assert "one" not in printed.out.splitlines()
+
+
+def test_an_answer_goes_on_with_the_next_scheduler(tmp_path, capsys):
+    folder, port = write_model(tmp_path), free_port()
+    fox, dog = build_tokenizer().encode("fox dog", add_special_tokens=False).ids
+    with capture_logs(), ThreadPoolExecutor() as pool:
+        with running_scheduler(folder, placement="colocate", grpc_port=port) as fleet:
+            worker = fleet.join("decode")
+            asked = pool.submit(conversation.generate, Server(fleet.address), "a", RequestSettings())
+            worker.emit(worker.order("decode").record, [fox])
+            wait_until(lambda: capsys.readouterr().out.endswith("fox"))
+        with running_scheduler(folder, placement="colocate", grpc_port=port) as fleet:
+            assert fleet.join("decode").answer([dog]).emitted_ids == [fox]
+            asked.result(DEADLINE_S)
+    assert capsys.readouterr().out == " dog\n"
 
 
 def test_control_characters_are_shown_and_not_obeyed():

@@ -16,6 +16,8 @@ from baton_client import AsyncClient, BatonError, Client, InvalidRequestError
 
 C = TypeVar("C", Client, AsyncClient)
 
+RESUME_TIMEOUT_S = 60
+
 
 @dataclass(frozen=True)
 class Server:
@@ -27,10 +29,16 @@ class Server:
 
 
 def connect(kind: type[C], server: Server) -> C:
-    """The user decides how long to wait and whether to try again. A proxy is for downloads, and not for Baton."""
-    options = {"grpc.enable_http_proxy": 0}
-    key, tls = checked_key(server.api_key), client_credentials(server.tls)
-    return kind(server.address, api_key=key, tls=tls, timeout=math.inf, max_retries=0, channel_options=options)
+    """The user decides how long to wait and whether to try again, but an answer that breaks is resumed."""
+    return kind(
+        server.address,
+        api_key=checked_key(server.api_key),
+        tls=client_credentials(server.tls),
+        timeout=math.inf,
+        max_retries=0,
+        resume_timeout=RESUME_TIMEOUT_S,
+        channel_options={"grpc.enable_http_proxy": 0},  # a proxy is for downloads, and not for Baton
+    )
 
 
 def checked_key(given: str | None) -> str | None:

@@ -18,10 +18,15 @@ class Insider:
 
     @classmethod
     def at(cls, address: str, cluster: ClusterSettings) -> "Insider":
-        """What `cluster` leaves unset comes from the scheduler's pass, if there is one. Raises StartError."""
+        """What `cluster` leaves unset comes from the scheduler's pass, if any. Raises StartError, CommandError."""
         if found := find_pass(address):
             given = {name: value for name, value in asdict(cluster).items() if value is not None}
             address, cluster = found.address, replace(found.cluster, **given)
+        elif cluster.cluster_secret is None and not cluster.cluster_secret_file:
+            raise CommandError(
+                f"You run no scheduler at {address} on this machine; start one with `baton up`, or give the "
+                "--scheduler-address and the BATON_CLUSTER_SECRET of another."
+            )
         return cls(address, Membership.of(cluster))
 
     def dial(self) -> grpc.aio.Channel:
