@@ -4,16 +4,19 @@ import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from http.client import IncompleteRead
 
 import grpc
 import psutil
 import pytest
+import uvloop
 from structlog.testing import capture_logs
 
 from baton_client import Client
-from tests.support.standins import LENGTH, wait_until
+from tests.support.certificates import Authority
+from tests.support.cluster import free_port
+from tests.support.standins import LENGTH, Fleet, wait_until
 from tests.support.web import CHAT, TEXT, Web, events_of, response_on
 
 TOP = {"logprob": -1 / 3, "top_ids": range(20), "top_logprobs": [-1 / 3] * 20}
@@ -74,10 +77,17 @@ def test_a_stream_that_only_waits_for_its_worker_has_not_stalled(fleet):
         assert events_of(over_http.result().text)[-1]["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize("tls", [False, True])
 @pytest.mark.parametrize("stream", [True, False])
-def test_an_http_client_that_stops_reading_loses_its_connection(fleet, stream):
-    worker = fleet.join("decode")
-    with Web(fleet.url) as web, web.connect(CHAT, WORDY | {"stream": stream}) as stalled:
+def test_an_http_client_that_stops_reading_loses_its_connection(scheduler, tmp_path, monkeypatch, stream, tls):
+    monkeypatch.setattr("baton_scheduler.limits.MAX_STALL_S", STALL_S)
+    monkeypatch.setattr("baton_scheduler.http_front.listener.KEEP_ALIVE_S", 3600)  # which would end it too
+    monkeypatch.setattr("asyncio.run", uvloop.run)  # as in a scheduler's process: its TLS has buffers of its own
+    port, front = free_port(), Authority(tmp_path).issue("front").front if tls else {}
+    url = scheduler(placement="colocate", cluster_port=port, **front).url
+    with ExitStack() as stack:
+        worker = stack.enter_context(closing(Fleet(f"127.0.0.1:{port}"))).join("decode")
+        stalled = stack.enter_context(stack.enter_context(Web(url)).connect(CHAT, WORDY | {"stream": stream}))
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         record = worker.order("decode").record
         assert is_held(stalled)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
@@ -27,7 +28,12 @@ class Web(httpx2.Client):
         return self._threads.submit(self.ask, path, body, headers)
 
     def dial(self):
-        return socket.create_connection(self._address, DEADLINE_S)
+        connection = socket.create_connection(self._address, DEADLINE_S)
+        if self.base_url.scheme == "http":
+            return connection
+        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+        return trusting.wrap_socket(connection)
 
     def connect(self, path, body=b"", headers=None):
         """A socket on which the request has been sent. `headers` take the place of its Content-Length."""

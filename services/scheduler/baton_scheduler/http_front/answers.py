@@ -17,6 +17,8 @@ from baton_scheduler.journal import Journal
 from baton_scheduler.reply import Delta
 from baton_scheduler.validation import ServedModel
 
+WRITE_BYTES = 2**18
+
 
 class Answer(ABC):
     """`models` and `journals` have one for each prompt. The first gives the reply its id and its route."""
@@ -92,7 +94,9 @@ class WholeAnswer(Answer):
         choices = [choice.whole() for choice in self._choices]
         data = msgspec.json.encode(self._head | {"choices": choices, "usage": self._usage(), "route": self._route()})
         await self._start({**self._headers, "content-type": "application/json", "content-length": str(len(data))})
-        await self._write(data, last=True)
+        # What TLS has taken in one write is out of sight, and so would be a client that stops reading it.
+        for start in range(0, len(data), WRITE_BYTES):
+            await self._write(data[start : start + WRITE_BYTES], last=start + WRITE_BYTES >= len(data))
 
 
 class StreamedAnswer(Answer):
