@@ -117,6 +117,19 @@ def test_resumed_ids_fill_the_queue_as_a_prompt_does(scheduler):
     assert (running.done(), queued.done()) == (False, False)
 
 
+@pytest.mark.parametrize(("begun", "copies"), [(0, 1), (1, 2), (3, 4), (4, 4)])
+def test_the_prompt_counts_once_for_each_placement_that_resumed_choices_need(scheduler, begun, copies):
+    fleet = scheduler(placement="colocate", max_queued_tokens=100)
+    worker = fleet.join("decode", max_num_seqs=1)
+    running = fleet.stream()
+    worker.order("decode")
+    had = {"choices": [{"index": index, "token_ids": [FOX]} for index in range(begun)]}
+    queued = fleet.stream(token_ids={"ids": [FOX] * 100}, n=4, resume=had, **SEEDED)
+    queued.initial_metadata()
+    assert fleet.generate().details().startswith(f"{copies * 100 + begun} prompt tokens are waiting")
+    assert (running.done(), queued.done()) == (False, False)
+
+
 def test_in_a_rollout_the_model_that_began_an_answer_ends_it_or_none_does(scheduler, tmp_path):
     pools = {"canary": {"model": str(write_model(tmp_path / "v2"))}}
     config = ConfigFile(tmp_path, pools=pools)

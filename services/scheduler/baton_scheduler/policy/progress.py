@@ -54,8 +54,11 @@ class Progress:
         for each in begun:
             self.emitted[each.choice] += each.ids
         self.waiting = set(record.choices) - {each.choice for each in begun if each.ended}
-        # What a request brings with it is prompt work, whoever generated it.
-        self.prompt_tokens = len(record.prompt_ids) + sum(map(len, self.emitted))
+        # What a request brings with it is prompt work, whoever generated it. A choice that has begun is placed alone,
+        # with the whole prompt, and the others together.
+        self._resumed_tokens = sum(map(len, self.emitted))
+        alone = sum(bool(self.emitted[choice]) for choice in self.waiting)
+        self.prompt_tokens = min(alone + 1, len(self.waiting)) * len(record.prompt_ids) + self._resumed_tokens
         self.most_output = sum(record.max_tokens - len(self.emitted[choice]) for choice in self.waiting)
         self.placements: dict[int, Placement] = {}  # by attempt number
         self.attempts = 0
@@ -67,7 +70,7 @@ class Progress:
 
     @property
     def output_tokens(self) -> int:
-        return len(self.record.prompt_ids) + sum(map(len, self.emitted)) - self.prompt_tokens
+        return sum(map(len, self.emitted)) - self._resumed_tokens
 
     def next_need(self) -> Need:
         choices = self._next_choices()
