@@ -252,7 +252,7 @@ def test_the_only_worker_is_replaced_by_one_with_other_weights_and_no_request_fa
     record = old.order("decode").record
     old.prefilled(record)
     old.emit(record, [7])
-    next(begun)
+    first = next(begun)
     config.put_in_force(fleet, pools=pools, rules=[{"pools": {"new": 1}}])
     old.drain()
     old.die()
@@ -261,4 +261,7 @@ def test_the_only_worker_is_replaced_by_one_with_other_weights_and_no_request_fa
     wait_until(lambda: fleet.status().queued == 2)
     new = fleet.join("decode", "new", pool="new", fingerprint={"weights": "w2"})
     assert [new.answer([8]).emitted_ids for _ in range(2)] == [[7], []]
-    assert list(begun)[-1].route.pool == in_the_gap.result().route.pool == "new"
+    rest = list(begun)
+    assert rest[-1].route.pool == in_the_gap.result().route.pool == "new"
+    # Or its client could not resume it, now that the old weights are gone.
+    assert first.system_fingerprint != rest[0].system_fingerprint == in_the_gap.result().system_fingerprint

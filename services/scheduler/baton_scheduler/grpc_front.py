@@ -57,12 +57,12 @@ class InferenceService:
             return response
 
     async def _generate_stream(self, data: bytes, context: Context) -> None:
-        writer, first = Writer(), True
+        writer, told = Writer(), ""
         async with self._admit("GenerateStream", data, context) as (journal, reply, model), writer.watching(reply):
             async for deltas, last in reply.updates(streaming=True):
                 response = pb.GenerateResponse(request_id=journal.request_id)
-                if first:
-                    response.system_fingerprint, first = journal.system_fingerprint, False
+                if told != journal.system_fingerprint:
+                    response.system_fingerprint = told = journal.system_fingerprint
                 for delta in deltas:
                     extend(response.choices.add(), delta, model)
                 if last:

@@ -89,7 +89,7 @@ class Journal:
             endpoint, journals.model, time.monotonic(), Route(trace_id_of(self._spans.root), tenant=tenant)
         )
         self.usage, self.route = self.account.usage, self.account.route
-        self.system_fingerprint = ""  # until the first token, another model may take the request over
+        self.system_fingerprint = ""  # it changes if another model takes the request over
         self._asked: Sequence[Asked] = ()
         self._queue_ms: dict[int, float] = {}  # from arrival to each attempt
         self._last_token_s: dict[int, float] = {}  # of each choice

@@ -193,7 +193,7 @@ class Resume(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     system_fingerprint: _builtins.str
-    """That of the stream's first message. If it is set, no other model goes on with these ids."""
+    """The last that the stream sent. If it is set, no other model goes on with these ids."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedChoice]:
         """In any order. A choice that is left out begins anew. One that had ended is sent its `finish_reason` again."""
@@ -645,7 +645,9 @@ class GenerateResponse(_message.Message):
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     system_fingerprint: _builtins.str
-    """Stands for the weights, tokenizer, chat template and defaults that answer. In a stream, only in the first message."""
+    """Stands for the weights, tokenizer, chat template and defaults that answer. A stream has it in its first message, and
+    again if other weights take over.
+    """
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """In the order of their indices. In a stream, only those with something new."""
