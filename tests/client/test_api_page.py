@@ -14,7 +14,7 @@ ROWS = {
     "A request's size": ["MAX_REQUEST_BYTES"],
     "Protobuf fields": ["MAX_FIELDS"],
     "Characters of input": ["MAX_CHARS_PER_TOKEN", "MIN_CHAR_LIMIT"],
-    "Characters that a chat template": ["MAX_RENDERED_CHARS"],
+    "What a chat template": ["MAX_RENDERED_CHARS", "MAX_RENDER_S"],
     "`n`": ["MAX_CHOICES"],
     "`logprobs`": ["MAX_TOP_LOGPROBS"],
     "`stop`": ["MAX_STOPS", "MAX_STOP_CHARS"],

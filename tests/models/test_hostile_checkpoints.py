@@ -97,3 +97,17 @@ def test_a_caller_cannot_bring_a_template(tmp_path):
     assert "{{ 6 * 7 }}" in template.render(HELLO)
     with pytest.raises(InvalidRequest, match="sets chat_template, which is not the caller's"):
         template.render(HELLO._replace(variables={"chat_template": "{{ 6 * 7 }}"}))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}",
+        "{% macro twice(n) %}{{ n and twice(n - 1) ~ twice(n - 1) }}{% endmacro %}{{ twice(60) }}",
+    ],
+)
+def test_a_chat_template_that_never_ends_holds_up_neither_the_start_nor_a_thread(tmp_path, monkeypatch, template):
+    monkeypatch.setattr("baton_scheduler.text.template.MAX_RENDER_S", 0.05)
+    model = served(write_model(tmp_path, template=template))
+    with pytest.raises(InvalidRequest, match=r"had not ended after 0\.05 s"):
+        model.encoder.template.render(HELLO)

@@ -17,6 +17,7 @@ MAX_NAME_CHARS = 128  # of a tool
 MAX_CHARS_PER_TOKEN = 32
 MIN_CHAR_LIMIT = 65_536
 MAX_RENDERED_CHARS = 2 * MAX_REQUEST_BYTES  # of what a chat template writes
+MAX_RENDER_S = 5  # of CPU time
 
 MAX_JSON_DEPTH = 64  # of one schema, of one call's arguments, and of the template's variables
 MAX_JSON_VALUES = 2**17  # in a response format, and in all the JSON of a chat together

@@ -9,8 +9,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton_scheduler.errors import InvalidRequest
-from baton_scheduler.limits import MAX_RENDERED_CHARS
+from baton_scheduler.limits import MAX_RENDER_S, MAX_RENDERED_CHARS
 from baton_scheduler.text.dialects import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Dialect, Thinking
+from baton_scheduler.text.time_limit import OutOfTime, time_limit
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -107,11 +108,14 @@ class ChatTemplate:
         # Hermes has a second template for tools, which is chosen by a list of them, even an empty one.
         chooses = isinstance(self._tokenizer.chat_template, dict) and conversation.has_tool_turns
         tools: Any = conversation.tools if conversation.tools or chooses else None
-        return str(
-            self._tokenizer.apply_chat_template(
-                conversation.messages, tools, tokenize=False, add_generation_prompt=True, **conversation.variables
-            )
-        )
+        try:
+            with time_limit(MAX_RENDER_S):
+                prompt = self._tokenizer.apply_chat_template(
+                    conversation.messages, tools, tokenize=False, add_generation_prompt=True, **conversation.variables
+                )
+        except OutOfTime:
+            raise TimeoutError(f"it had not ended after {MAX_RENDER_S} s of CPU time") from None
+        return str(prompt)
 
     def _try(self, conversation: Conversation) -> str:
         try:
