@@ -2,11 +2,14 @@
 
 import os
 import random
+import socket
 import sys
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import replace
 
 import grpc
+import psutil
 import pytest
 import torch
 
@@ -58,6 +61,21 @@ def test_concurrent_reads_fill_their_blocks_and_no_others(here, there):
     for read in reads:  # the last one is empty
         read.result(DEADLINE_S)
     assert torch.equal(here.pool, expected)
+
+
+@pytest.mark.interop
+def test_a_source_that_answers_no_connection_holds_up_no_other_read(monkeypatch):
+    """As behind a firewall that drops packets. Here its queue of connections is full."""
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    with RemotePool("nixl", blocks=2) as mute, LocalPool("nixl", blocks=2) as here, LocalPool("nixl", blocks=2) as good:
+        mute.freeze()
+        for listener in 3 * psutil.Process(mute.process.pid).net_connections():  # a timeout may come early
+            with suppress(TimeoutError):
+                while listener.status == psutil.CONN_LISTEN:
+                    socket.create_connection(listener.laddr, timeout=0.1).close()
+        waiting = here.transport.read(mute.source, [0], [0])
+        here.transport.read(good.source, [1], [1]).result(DEADLINE_S)
+        assert not waiting.done()
 
 
 def test_a_bad_read_fails_and_writes_nothing(here, there):

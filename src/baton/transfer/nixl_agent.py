@@ -33,6 +33,8 @@ class Agent:
 
     def __init__(self, pool: Tensor, boot_id: str) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # its failures reach our own log as exceptions
+        # Otherwise one peer behind a firewall or a partition blocks this thread for minutes, which ends the worker.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         if pool.is_cuda:
             torch.cuda.set_device(pool.device)
             torch.cuda.synchronize()  # makes the context current on this thread, which is where UCX looks for it

@@ -118,7 +118,7 @@ class NixlTransport:
         leaving: set[str] = set()
         give_up_at = math.inf
         while True:
-            self._pulse.beat()
+            self._pulse.beat(on_device=agent.pool.HasField("gpu"))  # mapping a peer's pool waits for the driver
             self._wake.clear()
             with self._lock:
                 asked, self._asked = self._asked, []
