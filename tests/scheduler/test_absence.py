@@ -2,12 +2,13 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import pytest
 from structlog.testing import capture_logs
 
-from baton.core.request import Attempt
+from baton.core.request import Attempt, Rank, Record, Sampling
 from baton.rpc.stubs.fleet_pb2 import CheckAttachedRequest, DrainRequest, GetVocabularyRequest, GetVocabularyResponse
 from baton_scheduler.errors import NoWorker
 from baton_scheduler.fleet_service import FleetService
@@ -104,6 +105,18 @@ def test_requests_that_only_a_missing_worker_could_hold_hold_nobody_up_and_wait_
     ends = dispatcher.decide(dispatcher.next_wake_s).ends
     assert [type(error) for _, error in ends] == [NoWorker] * (LOOKAHEAD + 2)
     assert dispatcher.is_current(Attempt("short", 1))
+
+
+def test_an_arrival_at_the_end_of_the_wait_leaves_no_ending_for_a_request_that_is_then_abandoned():
+    dispatcher = fleet_of(only := worker("d"), split=False)
+    submit(dispatcher, "a")
+    dispatcher.leave(only)
+    dispatcher.decide(0)
+    late_s = dispatcher.next_wake_s
+    with suppress(NoWorker):  # a refusal is followed by no decision
+        dispatcher.submit(Record(Attempt("b", 0), Rank(0, 0), (1,), Sampling(), 8), 16, late_s)
+    dispatcher.abandon("a")
+    assert "a" not in dict(dispatcher.decide(late_s).ends)
 
 
 def test_the_wait_begins_when_a_draining_worker_has_gone():

@@ -121,15 +121,51 @@ def test_of_a_steady_stream_of_requests_exactly_the_deadly_ones_fail(seed):
     assert scene.run_out() == scene.deadly_from.keys()
 
 
-def test_a_stream_that_gets_on_between_deaths_outlives_any_number_and_is_never_isolated():
-    scene = Scene(["d"])
-    scene.submit("long", 30 * CLEARING_TOKENS)
+def kill_at(scene, positions):
     while not scene.endings:
         scene.step()
         for each, jobs in list(scene.jobs.items()):
-            if any(position == (scene.deaths + 1) * CLEARING_TOKENS for position, _ in jobs.values()):
+            if scene.deaths < len(positions) and any(at == positions[scene.deaths] for at, _ in jobs.values()):
                 scene.kill(each)
-    assert (scene.endings, scene.deaths, scene.kinds["isolated"]) == ({"long": "ok"}, 29, 0)
+
+
+def test_a_stream_that_gets_ever_further_between_deaths_is_never_isolated():
+    scene = Scene(["d"])
+    scene.submit("long", 700)
+    kill_at(scene, [1, 1, 9, 9, 41, 41, 169, 169, 681, 681])
+    assert (scene.endings, scene.deaths, scene.kinds["isolated"]) == ({"long": "ok"}, 10, 0)
+
+
+@pytest.mark.parametrize(("every", "deaths"), [(16, 5), (100, 6)])
+def test_a_request_that_kills_every_few_tokens_fails_too(every, deaths):
+    scene = Scene(["d"])
+    scene.submit("deadly", 2000)
+    kill_at(scene, range(every, 2000, every))
+    assert (scene.endings, scene.deaths) == ({"deadly": AttemptsExhausted}, deaths)
+
+
+def test_a_stream_that_has_got_on_alone_is_kept_alone_no_longer_the_next_time():
+    scene = Scene(["d"])
+    scene.submit("mate", 100)
+    kill_at(scene, sorted([*range(1, 100, CLEARING_TOKENS)] * 3))
+    assert (scene.endings, scene.kinds["isolated"]) == ({"mate": "ok"}, 13)
+
+
+def test_a_deadly_request_takes_its_failures_along_to_another_pool():
+    here, there = Scene(["d"]), Scene(["d"])
+    here.submit("deadly", deadly_from=0)
+    there.deadly_from = here.deadly_from
+    while not here.endings:
+        assert here.deaths < 5
+        here.step()
+        there.step()
+        for ticket in here.dispatcher.stranded:
+            while not there.jobs:
+                there.step()
+            here.dispatcher.abandon(ticket.id)
+            there.dispatcher.adopt(ticket, there.now_s)
+            here, there = there, here
+    assert (here.endings, here.deaths, there.deaths) == ({"deadly": AttemptsExhausted}, 2, 2)
 
 
 def test_workers_that_die_together_and_are_missed_one_by_one_use_up_no_more_than_two_attempts():

@@ -159,7 +159,8 @@ class Dispatcher:
     ) -> Ticket:
         """`block_size` is that of the record's hashes. The ticket is only for another dispatcher's `adopt`."""
         self._now_s = now_s
-        self._review_vacancy(now_s)
+        if not self._requests:  # or a wake is due for it. No decision follows a refusal, so that must end nobody else.
+            self._review_vacancy(now_s)
         if not self.largest:
             raise NoWorker(self.fleet.why_no_worker())
         request = Progress(record, block_size, begun)
@@ -175,6 +176,7 @@ class Dispatcher:
         self._now_s = now_s
         ticket = self._admission.adopt(stranded, now_s)
         self._requests[ticket.id], self._tickets[ticket.id] = ticket.progress, ticket
+        self._suspects.adopt(ticket)
         self.look_again()
         return ticket
 

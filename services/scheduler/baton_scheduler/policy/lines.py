@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -17,6 +17,14 @@ class Place(NamedTuple):
     fresh: bool  # it has never started
     measure: float  # the policy's: expected work, or the deadline
     arrival: float
+
+
+class Failures(NamedTuple):
+    """Of a choice's attempts. `suspects` counts them."""
+
+    in_a_row: int
+    emitted: int  # by the last of them
+    clearing_tokens: int  # so many more end the row
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +46,7 @@ class Ticket:
     preemptions: int = 0  # by the scheduler
     yielded: bool = False  # it waits because of one of those
     next_claim_s: float = -math.inf
+    failures: dict[int, Failures] = field(default_factory=dict)  # by choice; they go along to another pool
 
     @property
     def id(self) -> str:
