@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import weakref
 
@@ -25,3 +26,18 @@ async def test_a_service_keeps_collecting_the_cycles_of_long_calls(monkeypatch):
         await service._serve_until_signalled(serve, drain_timeout_s=0)
     finally:
         gc.unfreeze()
+
+
+@on_loop
+async def test_nothing_is_collected_while_a_graph_capture_has_turned_that_off(monkeypatch):
+    async def serve(stop, drain):
+        left = weakref.ref(Call())
+        await asyncio.sleep(0.1)
+        assert left()
+
+    monkeypatch.setattr(service, "COLLECT_EVERY_S", 0.01)
+    gc.disable()
+    try:
+        await service._serve_until_signalled(serve, drain_timeout_s=0)
+    finally:
+        gc.enable()

@@ -37,6 +37,7 @@ def found_after_s(*, expected_s, runnable, core_share, on_device=False, compilin
         ({"expected_s": 3, "runnable": False, "core_share": 0, "on_device": True}, 60),  # a long step on a GPU
         ({"expected_s": 10, "runnable": True, "core_share": 1}, 200),  # a long step on the CPU
         ({"expected_s": 0.01, "runnable": True, "core_share": 0.01}, 500),  # on a starved host
+        ({"expected_s": 10, "runnable": True, "core_share": 24}, 200),  # without /proc, all threads' time is seen
         ({"expected_s": 0.01, "runnable": False, "core_share": 0, "compiling": True}, 600),
         ({"expected_s": None, "runnable": True, "core_share": 1}, 30),
     ],

@@ -123,7 +123,8 @@ def _shorten_collections() -> None:
 
 def _keep_collecting() -> None:
     """Calls leave cycles in grpcio and asyncio. By itself Python may not look at those of long calls for hours."""
-    gc.collect()
+    if gc.isenabled():  # it is not while a CUDA graph is captured
+        gc.collect()
     asyncio.get_running_loop().call_later(COLLECT_EVERY_S, _keep_collecting)
 
 

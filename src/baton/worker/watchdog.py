@@ -54,7 +54,7 @@ class Watch:
         if look.compiling:
             self._compiling_s += TICK_S
             return f"has compiled for {LONGEST_COMPILE_S} s" if self._compiling_s >= LONGEST_COMPILE_S else None
-        self._spent_s += cpu_s if look.runnable else TICK_S
+        self._spent_s += min(cpu_s, TICK_S) if look.runnable else TICK_S
         self._still_s = 0.0 if look.runnable or cpu_s else self._still_s + TICK_S
         if self._still_s >= self._timeout_s and not self.beat.on_device:
             return f"has been blocked for {self._still_s:.3g} s"
