@@ -6,6 +6,7 @@ Exits with 1 if a target is missed.
 
 import argparse
 import asyncio
+import signal
 import sys
 import time
 from pathlib import Path
@@ -41,7 +42,7 @@ async def measure(folder: Path, rounds: list[Round], scores: Scores) -> None:
             sys.exit(f"{len(errors)} requests failed with no fault at all, the first with {errors[0]}")
         storm, began_s = Storm(fleet), time.monotonic()
         answers = await storm.run(rounds)
-        left_over = await fleet.left_over()
+        left_over = storm.left_over + await fleet.left_over()
 
     judge_answers(asks, expected, answers, scores)
     scores.judge("Blocks, sequences and requests left over", left_over, "0", not left_over)
@@ -51,7 +52,10 @@ async def measure(folder: Path, rounds: list[Round], scores: Scores) -> None:
     scores.judge("Answers that one changed block of prompt changes", f"{sensitive} of {len(controls)}", "half", holds)
     judge_faults(rounds, scores)
     scores.note("Attempts placed again, by cause", dict(storm.causes))
-    scores.note("Workers that ended by themselves", ", ".join(storm.faults.surprises) or 0)
+    # Replay would hide a crash, or a healthy worker taken for stuck. Only UCX's abort of a source is a known fault.
+    own_faults = [surprise for surprise in storm.faults.surprises if surprise[1] != -signal.SIGABRT]
+    scores.judge("Workers that ended by themselves", own_faults or 0, "0", not own_faults)
+    scores.note("Workers that aborted", len(storm.faults.surprises) - len(own_faults))
     scores.note("Seconds under faults", round(time.monotonic() - began_s))
 
 

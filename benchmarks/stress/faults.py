@@ -16,7 +16,7 @@ BRIEF_S = (0.2, 1.2)
 
 class Faults:
     def __init__(self, fleet: Fleet) -> None:
-        self.surprises: list[str] = []  # the workers that ended though nobody had told them to
+        self.surprises: list[tuple[str, int]] = []  # workers that ended though nobody told them to, and the status
         self._fleet = fleet
         self._doomed: set[int] = set()  # process ids
 
@@ -25,7 +25,7 @@ class Faults:
         while True:
             for name in set(self._fleet.ended()) - {SCHEDULER}:
                 if (process := self._fleet.processes[name]).pid not in self._doomed:
-                    self.surprises.append(f"{name} (status {process.returncode})")
+                    self.surprises.append((name, process.returncode))
                 self._fleet.start(name)
             await asyncio.sleep(0.1)
 

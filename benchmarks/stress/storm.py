@@ -43,6 +43,7 @@ class Storm:
     def __init__(self, fleet: Fleet) -> None:
         self.faults = Faults(fleet)
         self.causes: Counter[str] = Counter()  # of replays, under all schedulers
+        self.left_over = 0  # before each kill of the scheduler, which would wipe out the traces of a leak
         self._fleet = fleet
         self._calls: list[asyncio.Task[Answer]] = []
         self._placements = cycle(["auto", "split"])  # of each new scheduler
@@ -87,6 +88,7 @@ class Storm:
         draw, fleet = Random(round.seed), self._fleet
         await asyncio.gather(*self._calls)
         await until(fleet.is_whole, "all workers and links to be back")
+        self.left_over += await fleet.left_over()
         async with Callers(fleet, persistent=True) as resuming:
             self._send(round, resuming, draw)
             await asyncio.sleep(draw.uniform(0.2, 0.4))
