@@ -16,7 +16,8 @@ from baton.core.cost import TYPICAL_GPU
 from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_bench.work.prompts import block_names
 from baton_bench.work.request import Segment
-from baton_scheduler.policy.dispatcher import Dispatcher, Start
+from baton_scheduler.policy.decision import Start
+from baton_scheduler.policy.dispatcher import Dispatcher
 from baton_scheduler.policy.fleet import Fleet, Targets
 from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.placement import Mode

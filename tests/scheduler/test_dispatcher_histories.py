@@ -8,7 +8,8 @@ import pytest
 
 from baton.core.request import Attempt, Rank, Record, Sampling
 from baton_scheduler.errors import AttemptsExhausted, DeadlineTooNear, NoWorker, Overloaded
-from baton_scheduler.policy.dispatcher import Cancel, Dispatcher
+from baton_scheduler.policy.decision import Cancel
+from baton_scheduler.policy.dispatcher import Dispatcher
 from baton_scheduler.policy.fleet import Fleet
 from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.roles import Roles

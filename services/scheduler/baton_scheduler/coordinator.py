@@ -20,7 +20,8 @@ from baton_scheduler.errors import NoWorker, ShuttingDown
 from baton_scheduler.journal import Journal
 from baton_scheduler.link_checks import LinkChecks, Send, peer_of
 from baton_scheduler.metrics.fleet import FleetMetrics, PoolName
-from baton_scheduler.policy.dispatcher import Dispatcher, Start
+from baton_scheduler.policy.decision import Start
+from baton_scheduler.policy.dispatcher import Dispatcher
 from baton_scheduler.policy.fleet import Tuning
 from baton_scheduler.policy.lines import Ticket
 from baton_scheduler.policy.progress import Begun, Progress

@@ -17,7 +17,7 @@ from baton_scheduler.classes import Endpoint
 from baton_scheduler.errors import InvalidRequest, Overloaded, RequestError, ShuttingDown
 from baton_scheduler.metrics.requests import RequestMetrics
 from baton_scheduler.metrics.series import Count, Histogram
-from baton_scheduler.policy.dispatcher import Retry, Start
+from baton_scheduler.policy.decision import Retry, Start
 from baton_scheduler.recording.recorder import Recorder
 from baton_scheduler.request_spans import RequestSpans
 from baton_scheduler.validation import ValidRequest

@@ -9,7 +9,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from baton.telemetry.traces import start_span
 from baton_scheduler.account import Account
 from baton_scheduler.classes import wait_class
-from baton_scheduler.policy.dispatcher import Retry, Start
+from baton_scheduler.policy.decision import Retry, Start
 
 
 class RequestSpans:

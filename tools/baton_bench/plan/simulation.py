@@ -18,7 +18,8 @@ from baton_bench.plan.services import Services, Transfer
 from baton_bench.work.prompts import block_names
 from baton_bench.work.request import Request, Workload
 from baton_scheduler.errors import Overloaded, RequestError
-from baton_scheduler.policy.dispatcher import Dispatcher, Start
+from baton_scheduler.policy.decision import Start
+from baton_scheduler.policy.dispatcher import Dispatcher
 from baton_scheduler.policy.links import Verdict
 from baton_scheduler.policy.workers import Link, Role, Worker
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 from baton.rpc.stubs import fleet_pb2
 from baton_scheduler.metrics import buckets
 from baton_scheduler.metrics.series import Labels, Page
-from baton_scheduler.policy.dispatcher import Cause
+from baton_scheduler.policy.decision import Cause
 from baton_scheduler.policy.placement import Kind, Site
 from baton_scheduler.policy.workers import Worker
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
 
 from baton.core.request import Attempt, Record
-from baton_scheduler.errors import AttemptsExhausted, NoWorker, RequestError
+from baton_scheduler.errors import NoWorker
 from baton_scheduler.policy.admission import Admission
-from baton_scheduler.policy.fleet import Fleet, Tuning
+from baton_scheduler.policy.decision import Decision, Start
+from baton_scheduler.policy.fleet import Fleet
+from baton_scheduler.policy.ledger import Ledger
 from baton_scheduler.policy.lines import Ticket
 from baton_scheduler.policy.links import Links, Pair, Verdict
-from baton_scheduler.policy.placement import Site
 from baton_scheduler.policy.progress import Begun, Placement, Progress
 from baton_scheduler.policy.rules import QueueRules
 from baton_scheduler.policy.suspects import Suspects
@@ -21,40 +21,6 @@ from baton_scheduler.policy.vacancy import Vacancy
 from baton_scheduler.policy.workers import Worker, WorkerState
 
 LOOK_AGAIN_S = 0.01  # at a blocked queue, when only the workers' reports of their load can have changed
-
-Cause = Literal["preempted", "worker_lost", "drained", "failed"]
-
-
-class Cancel(NamedTuple):
-    worker: Worker
-    attempt: Attempt
-    choices: tuple[int, ...]  # empty: all
-
-
-class Start(NamedTuple):
-    record: Record
-    site: Site
-
-
-class Retry(NamedTuple):
-    attempt: Attempt  # whose choices wait again
-    reason: str
-    cause: Cause
-
-
-class End(NamedTuple):
-    request_id: str
-    error: RequestError | None
-
-
-class Decision(NamedTuple):
-    """To be carried out in this order, so that a worker frees blocks before it is given more work."""
-
-    cancels: list[Cancel]
-    retries: list[Retry]
-    tunings: list[Tuning]
-    starts: list[Start]
-    ends: list[End]
 
 
 class Dispatcher:
@@ -72,12 +38,9 @@ class Dispatcher:
         self._turns = Turns(fleet, self.rules, self._queue, self._admission.shares)
         self._suspects = Suspects(fleet)
         self._vacancy = Vacancy(fleet, self.rules.worker_wait_s)
-        self._stranded: set[Ticket] = set()  # that the queue has found no worker able to hold
+        self._ledger = Ledger(fleet, self._admission, self._suspects, self.look_again)
+        self._tickets = self._ledger.tickets
         self._anonymous = Tenant("default")
-        self._requests: dict[str, Progress] = {}
-        self._tickets: dict[str, Ticket] = {}
-        self._next = Decision([], [], [], [], [])
-        self._now_s = -math.inf  # the latest that it was told
         self._look_s = -math.inf  # when the queue is next offered to the workers
         self._look_owed = False
 
@@ -100,7 +63,7 @@ class Dispatcher:
     def next_wake_s(self) -> float | None:
         first = self._queue.next_to_expire
         wake_s = min(first.expires_s if first else math.inf, self._look_s if self._look_owed else math.inf)
-        if self._requests:
+        if self._tickets:
             wake_s = min(wake_s, self._vacancy.until_s)
         return wake_s if wake_s < math.inf else None
 
@@ -158,48 +121,43 @@ class Dispatcher:
         begun: Collection[Begun] = (),
     ) -> Ticket:
         """`block_size` is that of the record's hashes. The ticket is only for another dispatcher's `adopt`."""
-        self._now_s = now_s
-        if not self._requests:  # or a wake is due for it. No decision follows a refusal, so that must end nobody else.
+        self._ledger.now_s = now_s
+        if not self._tickets:  # or a wake is due for it. No decision follows a refusal, so that must end nobody else.
             self._review_vacancy(now_s)
         if not self.largest:
             raise NoWorker(self.fleet.why_no_worker())
         request = Progress(record, block_size, begun)
         ticket, displaced = self._admission.enter(request, tenant or self._anonymous, _or_never(deadline_s), now_s)
-        self._requests[ticket.id], self._tickets[ticket.id] = request, ticket
+        self._tickets[ticket.id] = ticket
         for other, error in displaced:
-            self._fail(other.id, error)
+            self._ledger.fail(other.id, error)
         self.look_again()
         return ticket
 
     def adopt(self, stranded: Ticket, now_s: float) -> Ticket:
         """Goes on with a request that another dispatcher has abandoned, or ended with NoWorker."""
-        self._now_s = now_s
+        self._ledger.now_s = now_s
         ticket = self._admission.adopt(stranded, now_s)
-        self._requests[ticket.id], self._tickets[ticket.id] = ticket.progress, ticket
+        self._tickets[ticket.id] = ticket
         self._suspects.adopt(ticket)
         self.look_again()
         return ticket
 
     def abandon(self, request_id: str) -> None:
-        if request := self._requests.get(request_id):
-            for placement in list(request.placements.values()):
-                placement.prefilled = True  # nobody is left to wait for the report
-                request.waiting.update(placement.choices)  # in case it is adopted
-                self._withdraw(request, placement, tuple(placement.choices))
-            self._forget(request_id, completed=False)
+        self._ledger.abandon(request_id)
 
     def stop(self, attempt: Attempt, choice: int) -> None:
         """Ends a choice with the token that was just accepted, which its worker does not know to be the last."""
-        request = self._requests[attempt.request_id]
-        self._withdraw(request, request.placements[attempt.number], (choice,))
+        request = self._tickets[attempt.request_id].progress
+        self._ledger.withdraw(request, request.placements[attempt.number], (choice,))
         self.fleet.finished(len(request.emitted[choice]), request.record.max_tokens)
-        self._changed(request)
+        self._ledger.changed(request)
 
     # From workers.
 
     def join(self, worker: Worker) -> None:
         self.fleet.join(worker)
-        self._stranded.clear()
+        self._ledger.stranded.clear()
         self.look_again()
 
     def link_checked(self, reader: Worker, verdict: Verdict, now_s: float) -> Pair | None:
@@ -216,24 +174,22 @@ class Dispatcher:
     def leave(self, worker: Worker) -> None:
         self.fleet.leave(worker)
         how = "has stopped" if worker.draining else "was lost"
-        for request in list(self._requests.values()):
-            for placement in list(request.placements.values()):
-                self._take_back(worker, placement.attempt, (), "worker_lost", f"the worker {how}")
+        for ticket in list(self._tickets.values()):
+            for placement in list(ticket.progress.placements.values()):
+                self._ledger.take_back(worker, placement.attempt, (), "worker_lost", f"the worker {how}")
         self._vacancy.open_for(worker)
         self.look_again()
 
     def prefilled(self, worker: Worker, attempt: Attempt) -> bool:
         """Whether the report is about a current attempt, here and in `handed_off`."""
-        request, placement = self._find(attempt)
+        request, placement = self._ledger.find(attempt)
         if request is None or placement is None or worker is not placement.prefill:
             return False
-        placement.note_prefilled()
-        request.end(placement, ())
-        self._changed(request)
+        self._ledger.prefilled(request, placement)
         return True
 
     def handed_off(self, worker: Worker, attempt: Attempt) -> bool:
-        _, placement = self._find(attempt)
+        _, placement = self._ledger.find(attempt)
         if placement is None or worker is not placement.decode:
             return False
         placement.note_decoding()
@@ -243,60 +199,59 @@ class Dispatcher:
 
     def token(self, worker: Worker, attempt: Attempt, choice: int, position: int, token_id: int, last: bool) -> bool:
         """Whether this is the choice's next token. Duplicates and those of old attempts are not."""
-        request, placement = self._find(attempt)
+        request, placement = self._ledger.find(attempt)
         if request is None or placement is None or choice not in placement.choices:
             return False
         emitted = request.emitted[choice]
         if position != len(emitted):
             if position > len(emitted):
-                self._retry(request, placement, (choice,), "failed", f"{worker.id}: a token was skipped")
+                self._ledger.retry(request, placement, (choice,), "failed", f"{worker.id}: a token was skipped")
             return False
         emitted.append(token_id)
         if last:
             if worker is placement.decode:
                 request.end(placement, (choice,))
             else:
-                self._withdraw(request, placement, (choice,))
+                self._ledger.withdraw(request, placement, (choice,))
             self.fleet.finished(len(emitted), request.record.max_tokens)
-            self._changed(request)
+            self._ledger.changed(request)
         return True
 
     def returned(
         self, worker: Worker, attempt: Attempt, choices: Sequence[int], *, preempted: bool, reason: str
     ) -> Pair | None:
         """No `choices` means all. Returns the link that this takes out of use, which then awaits a check."""
-        _, placement = self._find(attempt)
-        self._take_back(worker, attempt, choices, "preempted" if preempted else "failed", reason)
+        _, placement = self._ledger.find(attempt)
+        self._ledger.take_back(worker, attempt, choices, "preempted" if preempted else "failed", reason)
         if preempted or placement is None or placement.decoding:
             return None
-        return self.links.hand_off_failed(placement.prefill, placement.decode, reason, self._now_s)
+        return self.links.hand_off_failed(placement.prefill, placement.decode, reason, self._ledger.now_s)
 
     def is_current(self, attempt: Attempt) -> bool:
-        return self._find(attempt)[1] is not None
+        return self._ledger.find(attempt)[1] is not None
 
     def look_again(self) -> None:
         """Has the next `decide` offer the queue to the workers, however lately it has."""
         self._look_s = -math.inf
 
     def decide(self, now_s: float) -> Decision:
-        self._now_s = now_s
+        self._ledger.now_s = now_s
         admission = self._admission
         admission.shares.review(now_s)
         self._review_vacancy(now_s)
         while refusal := admission.expired(now_s):
-            self._fail(refusal[0].id, refusal[1])
+            self._ledger.fail(refusal[0].id, refusal[1])
         self._look_owed = self._queue.count > 0 and now_s < self._look_s
         if self._queue.count and not self._look_owed:
             self._take_turns(now_s)
             self._look_s = now_s + LOOK_AGAIN_S
-            self._look_owed = bool(self._queue.count and self._next.starts)
+            self._look_owed = bool(self._queue.count and self._ledger.decision.starts)
         admission.forecaster.note_queue(now_s, waiting=bool(self._queue.count and self.usable))
         step_tokens = admission.shares.shield.prompt_tokens if admission.shares.shield else None
         if tunings := self.fleet.tune(now_s, step_tokens=step_tokens):
-            self._next.tunings.extend(tunings)
+            self._ledger.decision.tunings.extend(tunings)
             self._look_s, self._look_owed = now_s, self._queue.count > 0
-        decision, self._next = self._next, Decision([], [], [], [], [])
-        return decision
+        return self._ledger.take_decision()
 
     def _take_turns(self, now_s: float) -> None:
         self._suspects.review(now_s)
@@ -304,9 +259,9 @@ class Dispatcher:
             return
         for suspect, cell in self._suspects.cells():
             self._isolate(suspect, cell, now_s)
-        aside = self._stranded | self._suspects.held
+        aside = self._ledger.stranded | self._suspects.held
         # Cancels are carried out before starts, so preemption must wait for the next look once anything has started.
-        while move := self._turns.next_move(now_s, aside, may_preempt=not self._next.starts):
+        while move := self._turns.next_move(now_s, aside, may_preempt=not self._ledger.decision.starts):
             if isinstance(move, Go):
                 self._start(move, now_s)
             elif isinstance(move, Preempt):
@@ -315,24 +270,26 @@ class Dispatcher:
                 for placement in move.victims:
                     self._preempt(placement, move.claimant)
             elif self._vacancy.left_by:
-                self._stranded.add(move.ticket)
+                self._ledger.stranded.add(move.ticket)
                 aside.add(move.ticket)
             else:
-                self._fail(move.ticket.id, NoWorker("the workers that could hold this request have left"))
+                self._ledger.fail(move.ticket.id, NoWorker("the workers that could hold this request have left"))
 
     def _start(self, go: Go, now_s: float) -> None:
         ticket, need, site, rank = go
         self._admission.start(ticket, rank.priority, now_s)
         record = ticket.progress.place(need, site)
-        self._next.starts.append(Start(record if record.rank == rank else replace(record, rank=rank), site))
+        self._ledger.decision.starts.append(Start(record if record.rank == rank else replace(record, rank=rank), site))
         self._admission.update(ticket, now_s)
 
     def _isolate(self, suspect: Ticket, cell: Worker, now_s: float) -> None:
         request = suspect.progress
         for other_id in dict.fromkeys(attempt.request_id for attempt in (*cell.prompts, *(a for a, _ in cell.streams))):
-            if other_id != suspect.id and (other := self._requests.get(other_id)):
-                for attempt in [placement.attempt for placement in other.placements.values()]:
-                    self._take_back(cell, attempt, (), "preempted", "a request that keeps failing is tried alone")
+            if other_id != suspect.id and (other := self._tickets.get(other_id)):
+                for attempt in [placement.attempt for placement in other.progress.placements.values()]:
+                    self._ledger.take_back(
+                        cell, attempt, (), "preempted", "a request that keeps failing is tried alone"
+                    )
         while suspect.waiting and (site := self.fleet.in_isolation(need := request.next_need(), cell)):
             self._start(Go(suspect, need, site, request.record.rank._replace(priority=suspect.priority)), now_s)
 
@@ -340,11 +297,7 @@ class Dispatcher:
         ticket = self._tickets[placement.attempt.request_id]
         ticket.yielded = True
         who = "a higher priority" if claimant.priority < ticket.priority else "another tenant's share"
-        self._retry(ticket.progress, placement, tuple(placement.choices), "preempted", f"{who} needed its room")
-
-    def _find(self, attempt: Attempt) -> tuple[Progress | None, Placement | None]:
-        request = self._requests.get(attempt.request_id)
-        return request, None if request is None else request.placements.get(attempt.number)
+        self._ledger.retry(ticket.progress, placement, tuple(placement.choices), "preempted", f"{who} needed its room")
 
     def _too_long(self) -> list[Ticket]:
         return [ticket for ticket in self._queue if not self.fleet.can_hold(ticket.progress.next_need())]
@@ -353,59 +306,9 @@ class Dispatcher:
         if (gone := self._vacancy.left_by) and self._vacancy.review(now_s):
             wait = f"--worker-wait, which is {self.rules.worker_wait_s:g} s"
             for ticket in self._too_long():
-                self._fail(ticket.id, NoWorker(f"{gone.id} has gone, and no worker took its place within {wait}"))
-
-    def _take_back(self, worker: Worker, attempt: Attempt, choices: Sequence[int], cause: Cause, reason: str) -> None:
-        request, placement = self._find(attempt)
-        if request is None or placement is None:
-            return
-        if worker is placement.prefill and placement.decoding and worker is not placement.decode:
-            self.prefilled(worker, attempt)  # its part is done, and its report will not come later than this
-        elif worker is placement.prefill or worker is placement.decode:
-            # The decode worker may be the first to notice that its source has run out of time to drain.
-            if cause != "preempted" and (worker.draining or (placement.prefill.draining and not placement.decoding)):
-                cause = "drained"
-            if running := placement.choices.intersection(choices or placement.choices):
-                self._retry(request, placement, running, cause, f"{worker.id}: {reason}")
-
-    def _withdraw(self, request: Progress, placement: Placement, choices: Collection[int]) -> None:
-        """Takes choices from workers that may still be running them, or holding blocks for them."""
-        named = () if len(choices) == len(placement.choices) else tuple(sorted(choices))
-        for worker in dict.fromkeys((placement.decode, placement.prefill)):
-            if worker in self.workers:
-                self._next.cancels.append(Cancel(worker, placement.attempt, named))
-        request.end(placement, choices)
-
-    def _retry(self, request: Progress, placement: Placement, choices: Collection[int], cause: Cause, why: str) -> None:
-        self._withdraw(request, placement, choices)
-        request.waiting.update(choices)
-        self._changed(request)
-        self._next.retries.append(Retry(placement.attempt, why, cause))
-        ticket = self._tickets[placement.attempt.request_id]
-        if cause in ("worker_lost", "failed") and (failures := self._suspects.failed(ticket, choices)):
-            problem = f"the request failed {failures} times in a row, last with a worker to itself ({why})"
-            self._fail(ticket.id, AttemptsExhausted(f"{problem}; it may be the cause, so do not send it again"))
-
-    def _fail(self, request_id: str, error: RequestError) -> None:
-        self.abandon(request_id)
-        self._next.ends.append(End(request_id, error))
-
-    def _changed(self, request: Progress) -> None:
-        request_id = request.record.attempt.request_id
-        if request.over:
-            self._forget(request_id, completed=True)
-            self._next.ends.append(End(request_id, None))
-        else:
-            self._admission.update(self._tickets[request_id], self._now_s)
-            self.look_again()
-
-    def _forget(self, request_id: str, *, completed: bool) -> None:
-        del self._requests[request_id]
-        ticket = self._tickets.pop(request_id)
-        self._admission.leave(ticket, self._now_s, completed=completed)
-        self._suspects.forget(ticket)
-        self._stranded.discard(ticket)
-        self.look_again()
+                self._ledger.fail(
+                    ticket.id, NoWorker(f"{gone.id} has gone, and no worker took its place within {wait}")
+                )
 
 
 def _or_never(deadline_s: float | None) -> float:
