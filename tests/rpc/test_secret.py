@@ -123,6 +123,8 @@ def test_a_pass_serves_one_address_for_as_long_as_its_scheduler_runs(tmp_path, m
         insider = Insider.at("localhost:7000", nothing)
         assert (insider.address, insider.membership.secret) == ("127.0.0.1:7001", SECRET)
         assert Insider.at("localhost:7000", ClusterSettings("x" * 16)).membership.secret == "x" * 16
+        (file := tmp_path / "secret").write_text("y" * 16)
+        assert Insider.at("localhost:7000", ClusterSettings(None, str(file))).membership.secret == "y" * 16
         assert not any(can_be_insider(other, nothing) for other in ("elsewhere.invalid:7000", "127.0.0.1:7002"))
         with monkeypatch.context() as terminal:
             terminal.setenv("XDG_RUNTIME_DIR", str(tmp_path.parent))

@@ -21,6 +21,8 @@ class Insider:
         """What `cluster` leaves unset comes from the scheduler's pass, if any. Raises StartError, CommandError."""
         if found := find_pass(address):
             given = {name: value for name, value in asdict(cluster).items() if value is not None}
+            if cluster.cluster_secret_file:  # which the pass's own secret would outrank
+                given.setdefault("cluster_secret", None)
             address, cluster = found.address, replace(found.cluster, **given)
         elif cluster.cluster_secret is None and not cluster.cluster_secret_file:
             raise CommandError(
