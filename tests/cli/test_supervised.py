@@ -50,6 +50,18 @@ async def test_a_frozen_child_is_killed_and_one_that_keeps_failing_waits_ever_lo
         await keeping
 
 
+@on_loop
+async def test_a_child_is_interrupted_only_once_it_can_take_that_without_a_traceback():
+    for number in signal.SIGKILL, signal.SIGINT:
+        child = Supervised("scheduler", "scheduler", print, offline=True)
+        keeping = asyncio.create_task(child.keep_running())
+        if number == signal.SIGINT:
+            await until(lambda child=child: child._has_spoken)
+        child.interrupt()
+        await keeping
+        assert child.process.returncode == -number
+
+
 @pytest.mark.interop  # it starts processes six times
 def test_baton_up_replaces_whatever_ends_and_makes_its_own_secret(tiny_model):
     no_secret, request = {"BATON_CLUSTER_SECRET": ""}, seeded("again")

@@ -61,7 +61,12 @@ class Supervised:
             self._spawn()
             self.begin(**self.job)
 
+    def interrupt(self) -> None:
+        """Until a process has spoken it has no work, and would answer SIGINT with a traceback."""
+        self.process.send_signal(signal.SIGINT if self._has_spoken else signal.SIGKILL)
+
     def _spawn(self) -> None:
+        self._has_spoken = False
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -79,6 +84,7 @@ class Supervised:
         reader, writer = await asyncio.open_connection(sock=self._socket)
         try:
             async for message in self._messages(reader):
+                self._has_spoken = True
                 match message:
                     case ["gpus", count] if not self.gpus.done():
                         self.gpus.set_result(count)

@@ -104,12 +104,13 @@ class Supervisor:
     def stop(self) -> None:
         for ending in self._endings.values():
             ending.cancel()
-        # Before they are ready they have nothing to finish, and loading cannot be interrupted.
-        number = signal.SIGINT if self.address else signal.SIGKILL
         # Workers first, or they would report the scheduler as lost.
         for group in (self._workers, [self._scheduler]):
             for child in group:
-                child.process.send_signal(number)
+                if self.address:
+                    child.interrupt()
+                else:  # before they are ready they have nothing to finish, and loading cannot be interrupted
+                    child.process.kill()
             deadline = time.monotonic() + STOP_TIMEOUT_S
             for child in group:
                 with suppress(subprocess.TimeoutExpired):
