@@ -145,11 +145,11 @@ def test_failures_are_limited_but_preemptions_are_not(scheduler):
     fleet = scheduler(placement="colocate")
     worker = fleet.join("decode")
     call = fleet.generate()
-    for preempted in [True] * 5 + [False] * 4:
+    for preempted in [True] * 5 + [False] * 5:
         worker.returned(worker.order("decode").record, preempted=preempted, reason="the lease expired")
         worker.order("cancel")
     assert call.code() == grpc.StatusCode.INTERNAL
-    assert "failed 4 times in a row, last with a worker to itself (decode: the lease expired)" in call.details()
+    assert "failed 5 times in a row, last with a worker to itself (decode: the lease expired)" in call.details()
 
 
 @pytest.mark.parametrize("fingerprint", [{"weights": "other"}, {"protocol": 999}])

@@ -106,7 +106,7 @@ def test_a_deadly_request_fails_after_a_few_deaths_and_its_batch_mates_do_not(pl
         if number == 5:
             scene.submit("deadly", n=2, deadly_from=deadly_from)
     assert scene.run_out() == {"deadly"}
-    assert (scene.endings["deadly"], scene.deaths in (4, 5)) == (AttemptsExhausted, True)
+    assert (scene.endings["deadly"], scene.deaths in (5, 6)) == (AttemptsExhausted, True)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -136,7 +136,7 @@ def test_a_stream_that_gets_ever_further_between_deaths_is_never_isolated():
     assert (scene.endings, scene.deaths, scene.kinds["isolated"]) == ({"long": "ok"}, 10, 0)
 
 
-@pytest.mark.parametrize(("every", "deaths"), [(16, 5), (100, 6)])
+@pytest.mark.parametrize(("every", "deaths"), [(16, 6), (100, 7)])
 def test_a_request_that_kills_every_few_tokens_fails_too(every, deaths):
     scene = Scene(["d"])
     scene.submit("deadly", 2000)
@@ -165,7 +165,7 @@ def test_a_deadly_request_takes_its_failures_along_to_another_pool():
             here.dispatcher.abandon(ticket.id)
             there.dispatcher.adopt(ticket, there.now_s)
             here, there = there, here
-    assert (here.endings, here.deaths, there.deaths) == ({"deadly": AttemptsExhausted}, 2, 2)
+    assert (here.endings, here.deaths, there.deaths) == ({"deadly": AttemptsExhausted}, 3, 2)
 
 
 def test_workers_that_die_together_and_are_missed_one_by_one_use_up_no_more_than_two_attempts():
@@ -177,20 +177,8 @@ def test_workers_that_die_together_and_are_missed_one_by_one_use_up_no_more_than
     assert (scene.run_out(), scene.kinds) == (set(), {"colocate": 3})
 
 
-def test_a_death_just_after_others_were_moved_away_is_not_held_against_a_suspect():
-    """Their last step may still have been running."""
-    scene = Scene(["d", "d"])
+def test_one_death_of_the_worker_that_it_has_to_itself_is_not_held_against_a_suspect():
+    scene = Scene(["d"])
     scene.submit("unlucky")
-    scene.submit("other", 500)
-    for _ in range(4):
-        while not (hosts := [w for w, jobs in scene.jobs.items() if any(a.request_id == "unlucky" for a, _ in jobs)]):
-            scene.step()
-        if scene.deaths == 2:
-            scene.due.clear()  # so that no idle worker comes
-            scene.submit("third", 500)
-            scene.jobs[spare := worker("d", heard_s=scene.now_s)] = {}
-            scene.dispatcher.join(spare)
-            scene.submit("fourth", 500)
-        scene.kill(hosts[0])
-    assert scene.kinds["isolated"] == 1
-    assert scene.run_out() == set()
+    kill_at(scene, [1] * 4)
+    assert (scene.endings, scene.deaths, scene.kinds["isolated"]) == ({"unlucky": "ok"}, 4, 2)

@@ -89,7 +89,7 @@ def test_a_stop_of_the_scheduler_reaches_the_openai_client_as_an_error(scheduler
 
 def test_a_request_that_keeps_failing_workers_is_not_to_be_retried(web, worker):
     call = web.submit(TEXT, HELLO)
-    for _ in range(4):
+    for _ in range(5):
         worker.returned(worker.order("decode").record, reason="a fault")
         worker.order("cancel")
     assert (call.result().status_code, call.result().headers["x-should-retry"]) == (500, "false")

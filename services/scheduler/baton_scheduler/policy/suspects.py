@@ -14,7 +14,7 @@ from baton_scheduler.policy.workers import Worker
 # heard from or given up, and does not use up its attempts on those that are dead already.
 ROLL_CALL_AT = 2
 ISOLATED_AT = 3
-BLAMED_AT = 4
+BLAMED_AT = 5  # one death alone may be chance, or come from the last step of what was moved away
 
 CLEARING_TOKENS = 8  # more than one, which a replay gives even to a request that kills in its first decode step
 DOUBT = 4  # times as many after each relapse, or one that kills every few tokens would do so to its end
@@ -25,7 +25,6 @@ LATE_REPORT_S = 0.25  # a dead worker's last reports may be read this much later
 class _Case:
     failed_s: float | None = None  # None: since the last review
     cell: Worker | None = None  # that runs nothing else
-    cell_was_idle: bool = False  # otherwise, the last step of what was moved away may be what kills it
 
 
 class Suspects:
@@ -41,7 +40,7 @@ class Suspects:
             ticket.failures[choice] = _one_more(ticket, choice)
         case = self._cases.setdefault(ticket, _Case())
         failures, case.failed_s = max(ticket.failures[choice].in_a_row for choice in choices), None
-        return failures if failures >= BLAMED_AT + (not case.cell_was_idle) else None
+        return failures if failures >= BLAMED_AT else None
 
     def adopt(self, ticket: Ticket) -> None:
         if ticket.failures:
@@ -75,7 +74,6 @@ class Suspects:
             case = self._cases[ticket]
             if ticket.waiting and not case.cell and (cell := self._fleet.to_isolate(ticket.progress.next_need())):
                 case.cell, cell.isolated = cell, True
-                case.cell_was_idle = not (cell.sequences or cell.prompts or cell.running)
             if ticket.waiting and case.cell:
                 yield ticket, case.cell
 
