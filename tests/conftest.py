@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 
@@ -24,9 +23,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def smollm():
-    from huggingface_hub import snapshot_download
+    from baton.models.source import fetch
+    from baton.settings import ModelSettings
 
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]))
+    return fetch(ModelSettings(model="HuggingFaceTB/SmolLM2-135M-Instruct"), weights=True).folder
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from tests.support.paced import JumpingLoop, Paced, listening, refusal
 def against(monkeypatch, tmp_path_factory):
     """`against(server, act)` is what `await act(driver)` gives."""
     socket = str(tmp_path_factory.mktemp("s") / "s")
-    monkeypatch.setattr(aiohttp, "TCPConnector", lambda **options: aiohttp.UnixConnector(socket, **options))
+    monkeypatch.setattr(aiohttp, "TCPConnector", lambda ssl, **options: aiohttp.UnixConnector(socket, **options))
     for module in ("driver", "clients.reception"):
         monkeypatch.setattr(f"baton_bench.{module}.monotonic", lambda: asyncio.get_running_loop().time())
 
